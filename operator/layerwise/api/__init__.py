@@ -1,0 +1,1 @@
+"""The documents that cross process boundaries: TrainingJob, LayerGraph, Plan and Report."""

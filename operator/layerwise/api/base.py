@@ -1,0 +1,70 @@
+"""What all documents share: camelCase on the wire, and errors that name the field."""
+
+import difflib
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic.alias_generators import to_camel
+
+from layerwise.api.errors import InputError
+
+GROUP = "layerwise.dev"
+VERSION = "v1alpha1"
+PORT = 2222
+
+Role = Literal["chief", "worker", "ps"]
+Mode = Literal["AllReduce", "ParameterServer", "Hosted"]
+
+_MOST_PROBLEMS = 5
+
+
+class Document(BaseModel):
+    """Written by a program, perhaps of a later release, so unknown fields are ignored."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        validate_by_name=True,
+        serialize_by_alias=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        defer_build=True,
+    )
+
+    @classmethod
+    def parse(cls, value: object, source: str) -> Self:
+        """Validate JSON text or decoded data. `source` starts the message of the InputError."""
+        try:
+            return cls.model_validate_json(value) if isinstance(value, str | bytes) else cls.model_validate(value)
+        except ValidationError as error:
+            problems = [_describe(problem) for problem in error.errors()[:_MOST_PROBLEMS]]
+            raise InputError(f"{source}: {'; '.join(problems)}") from None
+
+
+class Spec(Document):
+    """Written by a person, so an unknown field is a mistake."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_fields(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            known = [field.alias or name for name, field in cls.model_fields.items()]
+            for key in value:
+                if key not in known and key not in cls.model_fields:
+                    close = difflib.get_close_matches(str(key), known, n=1)
+                    hint = f"did you mean {close[0]!r}?" if close else f"the fields are {', '.join(known)}"
+                    raise ValueError(f"unknown field {key!r} ({hint})")
+        return value
+
+
+class Versioned(Document):
+    """A document that users' images and the operator exchange across releases."""
+
+    format_version: Literal[1] = 1
+
+
+def _describe(problem: Any) -> str:
+    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"]).lstrip(".")
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] not in ("missing", "value_error", "json_invalid"):
+        message += f", got {repr(problem['input'])[:80]}"
+    return f"{path}: {message}" if path else message

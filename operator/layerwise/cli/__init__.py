@@ -1,0 +1,1 @@
+"""Commands and rendering. Heavy parts are imported inside the commands that need them."""

@@ -1,0 +1,5 @@
+"""The command that converts TFJobs."""
+
+import typer
+
+app = typer.Typer()

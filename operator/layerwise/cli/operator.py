@@ -1,0 +1,5 @@
+"""The command that runs the operator."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""Commands that read nodes and make plans."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""Commands that inspect and train a model."""
+
+import typer
+
+app = typer.Typer()

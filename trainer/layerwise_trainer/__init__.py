@@ -1,0 +1,1 @@
+"""Everything in Layerwise that imports TensorFlow."""

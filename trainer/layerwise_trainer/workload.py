@@ -1,0 +1,129 @@
+"""What the engine trains: a model, its data and its recipe. Nothing here knows of devices or tasks."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+
+class Rows(NamedTuple):
+    """Positions `start` to `stop` in one epoch's order of the examples. Never empty."""
+
+    epoch: int
+    start: int
+    stop: int
+
+
+class Batch(NamedTuple):
+    """NumPy arrays with a leading batch axis; as a signature, the `tf.TensorSpec`s of those arrays."""
+
+    inputs: Any
+    """One array, or a list or dict of them, as the model takes it."""
+    labels: Any
+    weights: Any = None
+    """Sample and class weights as float32, or None throughout when there are none."""
+
+
+class Split(Protocol):
+    """Examples that any worker can read any part of. Runs in the worker's own process, and may use any Python."""
+
+    @property
+    def examples(self) -> int: ...
+
+    def read(self, wanted: Iterable[Rows]) -> Iterator[Batch]:
+        """One batch for each range. The ranges ascend, and may be endless.
+
+        An example, with its augmentation, depends only on the job's seed, the epoch and its position.
+        A bad example raises InputError.
+        """
+
+
+class LossTerm(NamedTuple):
+    """One output's loss over one share of the batch, with its loss weight applied."""
+
+    value: tf.Tensor
+    count: tf.Tensor | None = None
+    """What `value` is a mean over, where that is not proportional to the rows: under a mask, for one."""
+    summed: bool = False
+    """`value` is a sum over the rows, not a mean."""
+
+
+class Metrics(Protocol):
+    """Keras metrics. The engine keeps one set per worker and adds up their variables before it asks for a result."""
+
+    @property
+    def variables(self) -> Sequence[keras.Variable]: ...
+
+    def update_state(self, labels: Any, outputs: Any, weights: Any, /) -> None: ...
+
+    def result(self) -> Mapping[str, Any]:
+        """Scalars, or vectors."""
+
+
+class Verdict(NamedTuple):
+    rate_scale: float = 1.0
+    """The factor on the scheduled learning rate from here on."""
+    stop: bool = False
+
+
+def _carry_on(validations: Sequence[Mapping[str, float]]) -> Verdict:
+    return Verdict()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    optimizer: Callable[[], keras.optimizers.Optimizer]
+    """Makes a new, unbuilt optimizer with a constant rate, and without clipping or loss scaling."""
+    learning_rate: Callable[[tf.Tensor, int], tf.Tensor]
+    """The rate as a graph operation on the step (int64, from 0), given the steps in an epoch."""
+    loss: Callable[[Any, Any, Any], list[LossTerm]]
+    """Of labels, outputs and weights, as graph operations. The engine adds regularisers and `add_loss`."""
+    metrics: Callable[[], Metrics]
+    """Makes a new set with its variables already created, on the current `tf.device`."""
+    gradient_decay: float = 0.0
+    """This times each trainable weight is added to its gradient, after clipping, so it passes through momentum."""
+    clip_value: float | None = None
+    clip_norm: float | None = None
+    global_clip_norm: float | None = None
+    loss_scaling: bool = False
+    """Dynamic loss scaling, for float16."""
+    judge: Callable[[Sequence[Mapping[str, float]]], Verdict] = _carry_on
+    """Plateau and early stopping, as a pure function of every epoch's validation so far."""
+
+
+class EpochEnd(NamedTuple):
+    """Told to observers on the chief after each validation."""
+
+    epoch: int
+    step: int
+    validation: Mapping[str, float]
+    validation_lists: Mapping[str, Sequence[float]]
+    read: Callable[[keras.Variable], np.ndarray[Any, Any]]
+    """Fetches the current value of one of the model's weights."""
+    output: Path
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: keras.Model
+    """Built under `keras.StatelessScope(initialize_variables=False)`, so that its weights take no memory."""
+    assigned: Mapping[int, Any]
+    """Values given to variables while building, by `id(variable)`. The others start from their initializers."""
+    signature: Batch
+    """TensorSpecs whose first axis is None."""
+    train: Split
+    validation: Split | None
+    recipe: Recipe
+    batch_size: int
+    export: Callable[[Path], None]
+    """Writes `model.keras`, and what `predict` needs, into a folder. The model holds its trained weights by then."""
+    views: int = 1
+    """Rows of validation inputs per label, adjacent, whose predictions are averaged: 10 for ten-crop testing."""
+    average_views: Callable[[Any], Any] | None = None
+    """Turns outputs of shape (rows * views, ...) into (rows, ...), as graph operations."""
+    data_memory_bytes: int = 0
+    observers: Sequence[Callable[[EpochEnd], None]] = field(default=())
