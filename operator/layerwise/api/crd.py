@@ -1,0 +1,53 @@
+"""The CustomResourceDefinition, generated from the TrainingJob's models."""
+
+from typing import Any
+
+from layerwise.api.base import GROUP, VERSION
+from layerwise.api.job import JobSpec
+from layerwise.api.names import PLURAL
+from layerwise.api.schema import structural_schema
+from layerwise.api.status import JobStatus
+
+_COLUMNS = [
+    {"name": "State", "type": "string", "jsonPath": ".status.state"},
+    {"name": "Step", "type": "integer", "jsonPath": ".status.step"},
+    {"name": "Loss", "type": "number", "jsonPath": ".status.loss"},
+    {"name": "Examples/s", "type": "number", "jsonPath": ".status.examplesPerSecond"},
+    {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
+    {"name": "Restarts", "type": "integer", "jsonPath": ".status.restarts", "priority": 1},
+    {"name": "Message", "type": "string", "jsonPath": ".status.message", "priority": 1},
+]
+
+
+def custom_resource_definition() -> dict[str, Any]:
+    schema = {
+        "description": "Trains a Keras model with each layer placed on the hardware that suits it.",
+        "type": "object",
+        "required": ["spec"],
+        "properties": {
+            "apiVersion": {"type": "string"},
+            "kind": {"type": "string"},
+            "metadata": {"type": "object"},
+            "spec": structural_schema(JobSpec),
+            "status": structural_schema(JobStatus),
+        },
+    }
+    version = {
+        "name": VERSION,
+        "served": True,
+        "storage": True,
+        "subresources": {"status": {}},
+        "additionalPrinterColumns": _COLUMNS,
+        "schema": {"openAPIV3Schema": schema},
+    }
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{PLURAL}.{GROUP}"},
+        "spec": {
+            "group": GROUP,
+            "scope": "Namespaced",
+            "names": {"kind": "TrainingJob", "plural": PLURAL, "singular": "trainingjob", "shortNames": ["tj"]},
+            "versions": [version],
+        },
+    }

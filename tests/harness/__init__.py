@@ -1,0 +1,1 @@
+"""Real programs and clusters for the tests and benchmarks."""
