@@ -1,0 +1,126 @@
+"""Names the one thing that a slow job's owner should look at first."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from layerwise.api.report import TaskTiming
+from layerwise.metrics.breakdown import LayerRow, TaskRow
+
+Kind = Literal["Input", "Straggler", "Server", "Link", "Waiting", "Overhead", "Layer"]
+
+# Lost time below this part of a step is normal, and computation is the limit.
+_NOTABLE_SHARE = 0.2
+_STRAGGLER_RATIO = 1.3
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    kind: Kind
+    culprit: str
+    """A layer's name for `Layer`, and otherwise a task's."""
+    node: str
+    seconds: float
+    """The time per step that it accounts for."""
+    sentence: str
+
+
+def diagnose(layers: Sequence[LayerRow], tasks: Sequence[TaskRow]) -> Diagnosis | None:
+    """The largest loss of time if there is a notable one, or else the slowest layer. None before any timing."""
+    workers = [(row, row.timing) for row in tasks if row.timing and row.role != "ps" and row.working_seconds]
+    if not workers:
+        return _slowest_layer(layers, tasks, None)
+    # Steps are synchronous: the others' waiting is only an echo of the worker that finishes last.
+    last, timing = max(workers, key=lambda pair: pair[0].working_seconds)
+    step = last.working_seconds + timing.peer_wait_seconds
+    losses = [*_own_losses(last, timing, step), *_waiting_losses(last, timing, step, layers, tasks)]
+    worst = max(losses, key=lambda loss: loss.seconds)
+    if worst.seconds >= _NOTABLE_SHARE * step:
+        return worst
+    slowest = _slowest_layer(layers, tasks, step)
+    overhead = timing.unattributed_seconds
+    if overhead > (slowest.seconds if slowest else 0):
+        spent = f"{_where(last)} spends {_part(overhead, step)} outside any layer, on the loss, sums and copies"
+        return Diagnosis("Overhead", last.name, last.node, overhead, f"No layer is the bottleneck: {spent}.")
+    return slowest
+
+
+def duration(seconds: float) -> str:
+    """Three significant figures, in the unit that suits them."""
+    for unit, scale in (("µs", 1e6), ("ms", 1e3), ("s", 1)):
+        if seconds * scale < 999.5:
+            return f"{seconds * scale:.3g} {unit}" if seconds >= 5e-9 else "0"
+    return f"{seconds:,.0f} s"
+
+
+def _own_losses(row: TaskRow, timing: TaskTiming, step: float) -> Iterator[Diagnosis]:
+    starved = timing.input_wait_seconds
+    sentence = f"The input pipeline is the bottleneck: {_where(row)} waits for data for {_part(starved, step)}."
+    yield Diagnosis("Input", row.name, row.node, starved, sentence)
+    if row.lag_ratio and row.lag_ratio >= _STRAGGLER_RATIO:
+        extra = timing.busy_seconds * (1 - 1 / row.lag_ratio)
+        sentence = (
+            f"{_where(row)} is a straggler: it computes {row.lag_ratio:.1f} times as long as the other workers,"
+            f" which costs {_part(extra, step)}."
+        )
+        yield Diagnosis("Straggler", row.name, row.node, extra, sentence)
+
+
+def _waiting_losses(
+    last: TaskRow, timing: TaskTiming, step: float, layers: Sequence[LayerRow], tasks: Sequence[TaskRow]
+) -> Iterator[Diagnosis]:
+    """Splits the last worker's wait among the slowest link, the busiest server and what neither explains."""
+    waited = timing.peer_wait_seconds
+    link = max(tasks, key=_transfer_seconds)
+    server = max((row for row in tasks if row.role == "ps"), key=lambda row: row.working_seconds, default=None)
+    transfer, serving = _transfer_seconds(link), server.working_seconds if server else 0
+    # Both overlap with the worker's own computation, so together they may exceed the wait.
+    exposed = waited / (transfer + serving) if transfer + serving > waited else 1
+    if transfer and link.timing:
+        sentence = (
+            f"The link of {_where(link)} is the bottleneck: {link.wire_bytes / 1e6:,.1f} MB a step at"
+            f" {link.timing.link_mbps:,.0f} Mbit/s keeps the workers waiting for {_part(transfer * exposed, step)}."
+        )
+        yield Diagnosis("Link", link.name, link.node, transfer * exposed, sentence)
+    if server and serving:
+        hosted = max((row for row in layers if row.runs_on == server.name), key=lambda row: row.seconds, default=None)
+        mostly = f", and its slowest layer is {hosted.name}" if hosted else ""
+        sentence = (
+            f"{_where(server)} is the bottleneck: the workers wait for it for {_part(serving * exposed, step)}{mostly}."
+        )
+        yield Diagnosis("Server", server.name, server.node, serving * exposed, sentence)
+    rest = max(0, waited - transfer - serving)
+    sentence = (
+        f"Coordination is the bottleneck: even the last worker, {_where(last)}, waits for {_part(rest, step)}"
+        " that no server's work or link's speed explains."
+    )
+    yield Diagnosis("Waiting", last.name, last.node, rest, sentence)
+
+
+def _slowest_layer(layers: Sequence[LayerRow], tasks: Sequence[TaskRow], step: float | None) -> Diagnosis | None:
+    row = max(layers, key=lambda row: row.seconds, default=None)
+    if row is None or not row.seconds:
+        return None
+    server = next((task for task in tasks if task.name == row.runs_on), None)
+    place = f" on {_where(server)}" if server else ""
+    if step:
+        cost = _part(row.seconds, step)
+    else:
+        cost = (
+            f"{duration(row.seconds)}, {row.seconds / sum(layer.seconds for layer in layers):.0%} of all layers' time"
+        )
+    sentence = f"The slowest layer is {row.name}{place}: it takes {cost}."
+    return Diagnosis("Layer", row.name, server.node if server else "", row.seconds, sentence)
+
+
+def _transfer_seconds(row: TaskRow) -> float:
+    mbps = row.timing.link_mbps if row.timing else None
+    return row.wire_bytes * 8e-6 / mbps if mbps else 0
+
+
+def _where(row: TaskRow) -> str:
+    return f"{row.name} (node {row.node})" if row.node else row.name
+
+
+def _part(seconds: float, step: float) -> str:
+    return f"{duration(seconds)} of each {duration(step)} step ({seconds / step:.0%})"
