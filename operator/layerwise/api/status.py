@@ -16,13 +16,56 @@ class Condition(Document):
     observed_generation: int | None = None
 
 
+class PodFailure(Document):
+    pod: str
+    """The pod's name."""
+    node: str | None = None
+    """Where it ran."""
+    exit_code: int | None = None
+    """Of its main container, if that ended."""
+    reason: str
+    """Such as `OOMKilled`, `BadInput`, `Evicted` or `NodeLost`."""
+    message: str = ""
+    """Its last error line."""
+
+
+class PlanSummary(Document):
+    workers: int
+    """The number of workers."""
+    parameter_servers: int
+    """The number of servers."""
+    modes: dict[str, int] = {}
+    """How many layers have each mode."""
+    predicted_step_seconds: float | None = None
+    """Left out while the job has no nodes."""
+    bottleneck: str = ""
+    """What the planner expects to limit the speed."""
+
+
+class Attempt(Document):
+    number: int = 1
+    """Pods carry it as a label. Those with another number are removed."""
+    not_before: str | None = None
+    """No pod is created until then."""
+    launched: bool = False
+    """All its pods were created, so a missing one was lost."""
+    replacing: dict[str, str] = {}
+    """Pods of a `program` that are being replaced alone, with the old pod's UID."""
+    completed: list[str] = []
+    """Pods of a `program` that exited 0, and are not run again if deleted."""
+
+
 class JobStatus(Document):
     state: State | None = None
     """Where the job is in its life."""
+    reason: str | None = None
+    """The message's cause in one word."""
     message: str | None = None
     """Why the job waits, restarts or failed."""
     conditions: list[Condition] = []
     """Created, Running, Restarting, Suspended, Succeeded and Failed."""
+    observed_generation: int | None = None
+    """The generation of the spec that this status is about."""
     step: int | None = None
     """Steps done."""
     total_steps: int | None = None
@@ -31,8 +74,22 @@ class JobStatus(Document):
     """The latest training loss."""
     examples_per_second: float | None = None
     """The training rate."""
+    validation: dict[str, float] = {}
+    """The latest validation's loss and metrics."""
+    checkpoint_step: int | None = None
+    """The step from which a restart would resume."""
+    plan: PlanSummary | None = None
+    """The placement in brief. The whole plan is in the ConfigMap `NAME-record`."""
     restarts: int = 0
     """Restarts for any cause."""
+    retries: int = 0
+    """The restarts that count against `backoffLimit`."""
+    replans: int = 0
+    """The restarts that moved the job to a faster plan."""
+    last_failure: PodFailure | None = None
+    """The pod that last failed or was lost."""
+    attempt: Attempt | None = None
+    """The operator's notes on the present set of pods."""
     start_time: str | None = None
     """When the job last became active."""
     completion_time: str | None = None
