@@ -1,0 +1,1 @@
+"""Turns Kubeflow's TFJobs into TrainingJobs that run the same program."""

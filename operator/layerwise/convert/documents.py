@@ -1,0 +1,73 @@
+"""A file's worth of Kubernetes objects: TFJobs are converted, and the others pass through."""
+
+import io
+import re
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from ruamel.yaml import YAML
+from ruamel.yaml.representer import SafeRepresenter
+
+from layerwise.api.errors import InputError
+from layerwise.convert.fields import Ledger
+from layerwise.convert.tfjob import convert_tfjob, is_tfjob
+
+# kubectl reads YAML 1.1, in which these are not strings.
+_NEEDS_QUOTES = re.compile(r"y|n|yes|no|on|off|[-+.]?\d[\d_.:xXoObBa-fA-F+-]*", re.IGNORECASE)
+_OLD_WORLD = re.compile(r"\btfjobs?\b(?!-)|training\.kubeflow\.org/[\w-]+|\btf-(?:job-name|replica-\w+)", re.IGNORECASE)
+
+
+class Conversion(NamedTuple):
+    objects: list[dict[str, Any]]
+    notes: list[str]
+    """One line for each thing that did not carry over unchanged."""
+
+
+def convert_objects(objects: list[dict[str, Any]], drop: Collection[str] = ()) -> Conversion:
+    """All or nothing, so that half of a file is never applied. `drop` names refused fields to leave out."""
+    if not any(map(is_tfjob, objects)):
+        kinds = ", ".join(sorted({str(item.get("kind")) for item in objects})) or "nothing"
+        raise InputError(f"expected an object of kind TFJob, found {kinds}")
+    result = Conversion([], [])
+    problems = []
+    for document in objects:
+        ledger = Ledger(drop)
+        if is_tfjob(document):
+            try:
+                result.objects.append(convert_tfjob(document, ledger))
+            except InputError as error:
+                problems.append(f"{_title(document)}: {error}")
+        else:
+            result.objects.append(document)
+            if mention := _OLD_WORLD.search(to_yaml([document])):
+                ledger.note("passed through unchanged", f"check where it mentions {mention[0]}")
+        result.notes.extend(f"{_title(document)}: {note}" for note in dict.fromkeys(ledger.notes))
+    if problems:
+        raise InputError("\n".join(problems))
+    return result
+
+
+def to_yaml(objects: list[dict[str, Any]]) -> str:
+    yaml = YAML(typ="safe")
+    yaml.Representer = _Representer
+    yaml.default_flow_style = False
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.width = 4096
+    text = io.StringIO()
+    yaml.dump_all(objects, text)
+    return text.getvalue()
+
+
+class _Representer(SafeRepresenter):
+    def represent_text(self, text: str) -> Any:
+        style = "|" if "\n" in text else '"' if _NEEDS_QUOTES.fullmatch(text) else None
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Representer.add_representer(str, _Representer.represent_text)
+
+
+def _title(document: dict[str, Any]) -> str:
+    metadata = document.get("metadata")
+    name = metadata.get("name") or metadata.get("generateName") if isinstance(metadata, dict) else None
+    return f"{document.get('kind')} {name!r}" if name else str(document.get("kind"))
