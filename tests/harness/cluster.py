@@ -33,8 +33,7 @@ class Cluster:
         return json.loads(self.kubectl("get", *arguments, "-o", "json"))
 
     def apply(self, namespace: str, *objects: dict[str, Any]) -> None:
-        items = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
-        self.kubectl("apply", "-n", namespace, "-f", "-", stdin=items)
+        self.kubectl("apply", "-n", namespace, "-f", "-", stdin="\n".join(map(json.dumps, objects)))
 
     def new_namespace(self, pod_security: str = "restricted") -> str:
         """A namespace that enforces a Pod Security level."""

@@ -5,6 +5,7 @@ from typing import Any
 from layerwise.api.base import GROUP, VERSION
 from layerwise.api.job import JobSpec
 from layerwise.api.names import PLURAL
+from layerwise.api.rules import RULES
 from layerwise.api.schema import structural_schema
 from layerwise.api.status import JobStatus
 
@@ -20,7 +21,7 @@ _COLUMNS = [
 
 
 def custom_resource_definition() -> dict[str, Any]:
-    schema = {
+    schema: dict[str, Any] = {
         "description": "Trains a Keras model with each layer placed on the hardware that suits it.",
         "type": "object",
         "required": ["spec"],
@@ -32,6 +33,11 @@ def custom_resource_definition() -> dict[str, Any]:
             "status": structural_schema(JobStatus),
         },
     }
+    for path, rules in RULES.items():
+        target = schema
+        for field in path:
+            target = target["properties"][field]
+        target["x-kubernetes-validations"] = [*target.get("x-kubernetes-validations", []), *rules]
     version = {
         "name": VERSION,
         "served": True,
