@@ -1,0 +1,1 @@
+"""Reading examples: one module per format, and the steps that fit them to a model."""

@@ -1,0 +1,64 @@
+"""A folder with MNIST's four IDX files, gzipped or not."""
+
+import gzip
+import re
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from layerwise.api.errors import InputError
+from layerwise_trainer.data.source import ONLY, ArraySource, Sources
+from layerwise_trainer.data.storage import FileArray, in_place, is_gzipped, reading, unpacked
+
+_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+# Unpacking tools turn the dash before "idx" into a dot, and EMNIST puts its own name in front.
+_NAME = re.compile(r"(?i)(?:[^.].*-)?(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(?:\.gz)?")
+
+
+def open_idx(folder: Path) -> Sources:
+    files = _find(folder)
+    has_test = any(split == "t10k" for split, _ in files)
+    return Sources(_source(folder, files, "train"), _source(folder, files, "t10k") if has_test else None)
+
+
+def open_idx_to_test(folder: Path) -> ArraySource:
+    return _source(folder, _find(folder), "t10k")
+
+
+def idx_array(path: Path) -> FileArray:
+    with reading(path):
+        packed = is_gzipped(path)
+        with gzip.open(path) if packed else path.open("rb") as file:
+            magic = file.read(4)
+            if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _TYPES or not magic[3]:
+                raise InputError(f"{path} is not an IDX file")
+            if len(sizes := file.read(4 * magic[3])) < 4 * magic[3]:
+                raise InputError(f"{path} is cut short")
+    shape, offset = struct.unpack(f">{magic[3]}I", sizes), 4 + len(sizes)
+    return FileArray(
+        str(path),
+        shape,
+        np.dtype(_TYPES[magic[2]]),
+        lambda: unpacked(gzip.open(path), offset) if packed else in_place(path, offset),
+    )
+
+
+def _find(folder: Path) -> dict[tuple[str, str], Path]:
+    files: dict[tuple[str, str], Path] = {}
+    with reading(folder):
+        # An unpacked file sorts before its gzipped twin, and is quicker to read.
+        for path in sorted(folder.iterdir()):
+            if (match := _NAME.fullmatch(path.name)) and path.is_file():
+                chosen = files.setdefault((match[1].lower().replace("test", "t10k"), match[2].lower()), path)
+                if not chosen.name.startswith(path.name[: match.end(2)]):
+                    raise InputError(f"{folder} holds two data sets, {chosen.name} and {path.name}; keep one")
+    return files
+
+
+def _source(folder: Path, files: dict[tuple[str, str], Path], split: str) -> ArraySource:
+    for role, axes in (("images", 3), ("labels", 1)):
+        if (split, role) not in files:
+            raise InputError(f"{folder} has no {split}-{role}-idx{axes}-ubyte, with or without .gz")
+    images, labels = files[split, "images"], files[split, "labels"]
+    return ArraySource(f"{images} and {labels.name}", {ONLY: idx_array(images)}, {ONLY: idx_array(labels)})

@@ -1,0 +1,186 @@
+"""Fitting the data's inputs to the model's: by name, shape and type."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from layerwise.api.data import DataSpec
+from layerwise.api.errors import InputError
+from layerwise_trainer.data.image_planning import holds_images, natural_shape, plan_images, require_images
+from layerwise_trainer.data.images import VIEWS, Colors, ImageSteps
+from layerwise_trainer.data.preprocessing import InputPlan
+from layerwise_trainer.data.source import ONLY, Located, Source, match_name, require
+from layerwise_trainer.data.storage import Array
+from layerwise_trainer.models.probe import Port
+from layerwise_trainer.workload import Rows
+
+Shape = tuple[int, ...]
+
+
+def example_shape(source: Source, spec: DataSpec) -> Shape:
+    """The shape of the data's one input, for a built-in model to adopt."""
+    key = _only_key(source)
+    if holds_images(source, key, spec.image):
+        return natural_shape(source, key, spec.image)
+    return source.template.inputs[key].shape[1:]
+
+
+def plan_inputs(declared: Any, source: Source, spec: DataSpec, *, scale: bool) -> tuple[list[InputPlan], Any]:
+    """One plan for each of the model's inputs, and their indices nested as the model takes them."""
+    if declared is None:
+        keys = list(source.template.inputs)
+        structure = source.structure or (keys[0] if len(keys) == 1 else {key: key for key in keys})
+        plans = [_plan(None, source, key, source.columns, spec, scale) for key in keras.tree.flatten(structure)]
+    else:
+        structure, ports = declared, keras.tree.flatten(declared)
+        paths = keras.tree.flatten_with_path(declared)
+        names = [str(path[-1]) if isinstance(declared, dict) else port.name for path, port in paths]
+        places = _places(names, ports, source)
+        plans = [_plan(port, source, *place, spec, scale) for port, place in zip(ports, places, strict=True)]
+    if spec.image is not None and not any(plan.image for plan in plans):
+        raise InputError(f"spec.data.image: {source.name} holds no images of shape (height, width, channels)")
+    return plans, keras.tree.pack_sequence_as(structure, list(range(len(plans))))
+
+
+def input_specs(plans: Sequence[InputPlan], structure: Any) -> Any:
+    return nest(structure, [tf.TensorSpec((None, *plan.shape), plan.dtype) for plan in plans])
+
+
+def nest(structure: Any, values: Sequence[Any]) -> Any:
+    if isinstance(structure, int):
+        return values[structure]
+    return keras.tree.map_structure(values.__getitem__, structure)
+
+
+def views_of(plans: Iterable[InputPlan]) -> int:
+    return VIEWS if any(plan.image and plan.image.options.ten_crop for plan in plans) else 1
+
+
+def same_values(have: Shape, wanted: Sequence[int]) -> bool:
+    """Whether two shapes differ harmlessly: by axes of one, or because one is the other flattened."""
+    ours, theirs = ([size for size in shape if size != 1] for shape in (have, wanted))
+    return ours == theirs or (min(len(ours), len(theirs)) == 1 and math.prod(ours) == math.prod(theirs))
+
+
+class InputReader:
+    """Makes one of the model's inputs from one source's examples."""
+
+    def __init__(self, plan: InputPlan, source: Source, colors: Callable[[], Colors] | None = None) -> None:
+        self._plan, self._dtype = plan, np.dtype(plan.dtype)
+        keys = list(source.template.inputs)
+        self._key = keys[0] if len(keys) == 1 and ONLY in (plan.key, *keys) else match_name(plan.key, keys) or ""
+        if self._key not in keys:
+            raise InputError(f"{source.name} has no input named {plan.key or plan.name!r}; it has {', '.join(keys)}")
+        array = source.template.inputs[self._key]
+        self._columns = _column_indices(plan, source)
+        self._images = ImageSteps(plan.image, plan.scale, colors) if plan.image else None
+        shape = array.shape[1:] if self._columns is None else (len(self._columns),)
+        if plan.image:
+            require_images(source, self._key, plan.image)
+        elif array.dtype == object or not same_values(shape, plan.shape):
+            raise _misfit(plan.name, plan.shape, source, shape)
+
+    def __call__(self, located: Located, rows: Rows, seed: int | None, views: int) -> Array:
+        """With a seed the examples are for training."""
+        plan, values = self._plan, located.examples.inputs[self._key]
+        if self._columns is not None:
+            values = values.take(self._columns, axis=1)
+        kind = values.dtype.kind
+        if kind == "f":
+            require(np.isfinite(values), values, located, "the value", "is not a finite number")
+            if plan.index_limit or self._dtype.kind != "f":
+                require(values == np.rint(values), values, located, "the value", f"for {plan.name} is not whole")
+        if plan.index_limit:
+            problem = f"is outside the embedding of {plan.name}, whose rows are 0 to {plan.index_limit - 1}"
+            require((values >= 0) & (values < plan.index_limit), values, located, "the index", problem)
+        if self._images and seed is not None:
+            values = self._images.for_training(values, located.locate, seed, rows)
+        elif self._images:
+            values = self._images.for_testing(values, located.locate)
+        else:
+            if plan.scale and values.dtype == np.uint8:
+                values = values.astype(np.float32)
+                values /= 255
+            values = values.repeat(views, axis=0) if views > 1 else values
+        return values.astype(self._dtype, copy=False).reshape(len(values), *plan.shape)
+
+
+def _only_key(source: Source) -> str:
+    keys = list(source.template.inputs)
+    files = [key for key in keys if source.template.inputs[key].dtype == object]
+    if len(keys) != 1 and len(files) != 1:
+        raise InputError(f"spec.model takes one input, but {source.name} has {', '.join(keys) or 'none'}")
+    return (files or keys)[0]
+
+
+def _places(names: list[str], ports: list[Port], source: Source) -> list[tuple[str, Sequence[str] | None]]:
+    """Where each input is in the data: a key, and the columns if the data is a table."""
+    keys = list(source.template.inputs)
+    if source.columns is not None:
+        columns = [match_name(name, source.columns) for name in names]
+        if len(ports) == 1 and not (columns[0] and ports[0].shape in ((), (1,))):
+            return [(ONLY, source.columns)]
+        if all(columns):
+            return [(ONLY, [column]) for column in columns if column]
+        keys = list(source.columns)
+    elif all(matches := [match_name(name, keys) for name in names]):
+        return [(key, None) for key in matches if key]
+    elif len(ports) == 1:
+        return [(_only_key(source), None)]
+    elif isinstance(source.structure, list | tuple) and len(keys) == len(ports):
+        return [(key, None) for key in keys]
+    raise InputError(
+        f"spec.model takes the inputs {', '.join(names)}, but {source.name} has "
+        f"{', '.join(keys[:20]) or 'one without a name'}. Give the data's inputs the model's names"
+    )
+
+
+def _plan(
+    port: Port | None, source: Source, key: str, columns: Sequence[str] | None, spec: DataSpec, scale: bool
+) -> InputPlan:
+    array, image = source.template.inputs[key], None
+    shape = array.shape[1:] if columns is None else (len(columns),)
+    if holds_images(source, key, spec.image):
+        image = plan_images(source, key, spec.image, port.shape if port else None)
+        shape = (*image.crop, image.channels)
+    if port is None:
+        port = Port(key or "the input", shape, array.dtype.name if array.dtype.kind in "ib" else "float32")
+    if port.dtype == "string":
+        raise InputError(f"spec.model: input {port.name!r} takes text. Turn it into numbers in a data factory")
+    if None in port.shape:
+        # An open size takes the data's, and one channel may be left out.
+        fitted = (*shape, 1) if len(shape) == len(port.shape) - 1 else shape
+        if len(fitted) != len(port.shape) or any(w not in (None, h) for w, h in zip(port.shape, fitted, strict=True)):
+            raise _misfit(port.name, port.shape, source, shape)
+    else:
+        fitted = tuple(filter(None, port.shape))
+    return InputPlan(
+        name=port.name,
+        key=key,
+        columns=list(columns) if columns else None,
+        shape=fitted,
+        dtype=port.dtype,
+        scale=scale and "float" in port.dtype,
+        image=image,
+    )
+
+
+def _column_indices(plan: InputPlan, source: Source) -> Array | None:
+    if plan.columns is None or source.columns is None or plan.columns == list(source.columns):
+        return None
+    places = {name: index for index, name in enumerate(source.columns)}
+    found = [name if name in places else match_name(name, source.columns) for name in plan.columns]
+    if None in found:
+        raise InputError(f"{source.name} has no column named {plan.columns[found.index(None)]!r}")
+    return np.array([places[name] for name in found if name is not None])
+
+
+def _misfit(name: str, wanted: Sequence[int | None], source: Source, shape: Shape) -> InputError:
+    return InputError(
+        f"spec.model does not fit the data: its input {name!r} has shape {tuple(wanted)}, but the examples of {source.name} "
+        f"have shape {shape}" + (". To resize images, set spec.data.image.resize" if len(shape) in (2, 3) else "")
+    )

@@ -1,0 +1,187 @@
+"""Examples as a format stores them, before they are fitted to a model."""
+
+import math
+import sys
+import unicodedata
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from layerwise.api.errors import InputError
+from layerwise_trainer.data.order import Order, Selection
+from layerwise_trainer.data.storage import CHUNK_BYTES, RESIDENT_BYTES, Array, ArrayWriter, FileArray, chunks
+from layerwise_trainer.workload import Rows
+
+ONLY = ""
+"""The key of the input or label of data that has just one."""
+MAX_CLASSES = 1_000_000
+
+Column = Array | FileArray
+
+
+class Examples(NamedTuple):
+    """Arrays with a leading example axis. An array of objects holds image files, as paths or bytes."""
+
+    inputs: dict[str, Array]
+    labels: dict[str, Array]
+    weights: dict[str, Array]
+
+
+class Located(NamedTuple):
+    """Examples, with a way to name the file and row of each."""
+
+    examples: Examples
+    locate: Callable[[int], str]
+
+
+class Source(ABC):
+    name: str
+    count: int
+    template: Examples
+    """Arrays of no rows, with the shapes and types of the real ones."""
+    classes: Sequence[str] | None = None
+    """What the labels 0, 1, ... stand for, where the files have text."""
+    columns: Sequence[str] | None = None
+    """The names along the last axis of a table's one input."""
+    structure: Any = None
+    """The inputs' keys, nested as the data's author nested them."""
+    labels_at_hand = True
+    """Whether all labels can be read without reading the whole data set."""
+    memory_bytes = 0
+
+    @abstractmethod
+    def read(self, wanted: Iterable[Rows], selection: Selection, seed: int | None) -> Iterator[Located]:
+        """The selected examples in each epoch's order, which is the files' own without a seed."""
+
+    def scan_labels(self) -> Iterator[Located]:
+        """Every example in the files' order. The inputs may be left out."""
+        wanted = (Rows(0, start, min(start + 64, self.count)) for start in range(0, self.count, 64))
+        return self.read(wanted, Selection(self.count), None)
+
+
+class IndexedSource(Source):
+    """A source that can fetch any example."""
+
+    @abstractmethod
+    def take(self, indices: Array) -> Examples: ...
+
+    @abstractmethod
+    def locate(self, index: int) -> str: ...
+
+    def read(self, wanted: Iterable[Rows], selection: Selection, seed: int | None) -> Iterator[Located]:
+        order = Order(selection, seed)
+        for rows in wanted:
+            indices = order.indices(rows)
+            yield self._located(self.take(indices), indices)
+
+    def _located(self, examples: Examples, indices: Array) -> Located:
+        return Located(examples, lambda row: self.locate(int(indices[row])))
+
+
+class ArraySource(IndexedSource):
+    """Arrays of equal length, in memory or in files."""
+
+    def __init__(
+        self,
+        name: str,
+        inputs: Mapping[str, Column],
+        labels: Mapping[str, Column],
+        weights: Mapping[str, Column] | None = None,
+    ) -> None:
+        self.name = name
+        self._parts = [dict(inputs), dict(labels), dict(weights or {})]
+        arrays = [array for part in self._parts for array in part.values()]
+        if len(lengths := {array.shape[:1] for array in arrays}) != 1 or lengths == {()}:
+            shapes = ", ".join(str(array.shape) for array in arrays)
+            raise InputError(f"{name}: inputs and labels must have one row for each example, but have shapes {shapes}")
+        self.count = arrays[0].shape[0]
+        if not self.count:
+            raise InputError(f"{name} has no examples")
+        if len(labels) == 1 and arrays[len(inputs)].dtype.kind in "US":
+            self._number_classes(*labels)
+        for array in (array for part in self._parts for array in part.values()):
+            if array.dtype.kind not in "biuf":
+                raise InputError(f"{name}: expected numbers, got an array of {array.dtype} with shape {array.shape}")
+            if isinstance(array, np.ndarray) or array.nbytes <= RESIDENT_BYTES:
+                self.memory_bytes += array.nbytes
+        self.template = Examples(
+            *({key: np.empty((0, *a.shape[1:]), a.dtype) for key, a in part.items()} for part in self._parts)
+        )
+
+    def take(self, indices: Array) -> Examples:
+        return Examples(*[{key: array.take(indices, 0) for key, array in part.items()} for part in self._parts])
+
+    def locate(self, index: int) -> str:
+        return f"{self.name}, row {index} (counting from 0)"
+
+    def scan_labels(self) -> Iterator[Located]:
+        _, labels, weights = self._parts
+        width = sum(math.prod(array.shape[1:]) for array in labels.values())
+        for indices in chunks(self.count, max(1, CHUNK_BYTES // (64 * max(1, width)))):
+            parts = ({key: array.take(indices, 0) for key, array in part.items()} for part in (labels, weights))
+            yield self._located(Examples({}, *parts), indices)
+
+    def _number_classes(self, key: str) -> None:
+        texts, names, codes = self._parts[1][key], ClassNames(self.name), ArrayWriter((), np.int32)
+        if math.prod(texts.shape[1:]) != 1:
+            raise InputError(f"{self.name}: expected one text label for each example, got shape {texts.shape}")
+        for indices in chunks(self.count, 65536):
+            words = texts.take(indices, 0).ravel().tolist()
+            codes.extend([names.code(w.decode(errors="replace") if isinstance(w, bytes) else w) for w in words])
+        self._parts[1][key], self.classes = codes.finish(self.name), names.names
+
+
+class ClassNames:
+    """Numbers text labels in the order in which they appear."""
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self._codes: dict[str, int] = {}
+
+    def code(self, text: str) -> int:
+        if len(self._codes) > MAX_CLASSES:
+            raise InputError(f"{self._source} has more than {MAX_CLASSES:,} different labels")
+        return self._codes.setdefault(class_name(text), len(self._codes))
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._codes)
+
+
+def class_name(text: str) -> str:
+    """macOS stores accents apart from their letters, and people leave spaces around words."""
+    return unicodedata.normalize("NFC", text.strip())
+
+
+@dataclass(frozen=True)
+class Sources:
+    train: Source
+    validation: Source | None = None
+    classes: Sequence[str] | None = None
+    """Names for labels that the files store as numbers."""
+
+    def class_names(self) -> list[str] | None:
+        """The classes in the order of the model's outputs."""
+        if self.train.classes is not None:
+            return sorted(self.train.classes)
+        return list(self.classes) if self.classes else None
+
+
+def notice(message: str) -> None:
+    print(f"note: {message}", file=sys.stderr)
+
+
+def match_name(wanted: str, names: Iterable[str]) -> str | None:
+    """The name that equals `wanted`, or else the only one that differs just by letter case or spaces around it."""
+    close = [name for name in names if class_name(name).casefold() == class_name(wanted).casefold()]
+    return wanted if wanted in close else close[0] if len(close) == 1 else None
+
+
+def require(good: Array, values: Array, located: Located, subject: str, problem: str) -> None:
+    """Names the file and row of the first value that is not good."""
+    if not good.all():
+        place = tuple(np.argwhere(~good)[0])
+        raise InputError(f"{located.locate(int(place[0]))}: {subject} {values[place].item():.10g} {problem}")

@@ -1,0 +1,171 @@
+"""From a TrainingJob to the Workload that the engine trains."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from layerwise.api.data import DataSpec
+from layerwise.api.errors import InputError
+from layerwise.api.job import JobSpec, TrainingJob
+from layerwise_trainer.data import synthetic
+from layerwise_trainer.data.inputs import example_shape, input_specs, plan_inputs, views_of
+from layerwise_trainer.data.labels import class_weight_table, count_classes
+from layerwise_trainer.data.opening import open_sources
+from layerwise_trainer.data.order import Selection
+from layerwise_trainer.data.preprocessing import FILE_NAME, InputPlan, OutputPlan, Preprocessing
+from layerwise_trainer.data.source import Sources
+from layerwise_trainer.data.split import Feed, FittedSplit, Part, color_meter, divide, weight_shapes
+from layerwise_trainer.files import replacing
+from layerwise_trainer.models.building import all_layers, apply_fine_tuning, build_model
+from layerwise_trainer.models.builtin import find_builtin
+from layerwise_trainer.models.deferred import deferred_weights
+from layerwise_trainer.models.probe import Port, declared_inputs, probe_model, rescales_pixels
+from layerwise_trainer.models.refusals import refuse_unfinishable, refuse_unsupported
+from layerwise_trainer.recipe.assembly import make_recipe
+from layerwise_trainer.recipe.compiled import Compiled, take_compiled
+from layerwise_trainer.recipe.heads import make_heads
+from layerwise_trainer.recipe.losses import average_views
+from layerwise_trainer.workload import Split, Workload
+
+MODEL_FILE = "model.keras"
+
+
+@dataclass(frozen=True)
+class _Built:
+    model: keras.Model
+    assigned: dict[int, Any]
+    compiled: Compiled
+    inputs: list[InputPlan]
+    structure: Any
+    outputs: list[Port]
+
+
+@dataclass(frozen=True)
+class Exporter:
+    """Writes `model.keras` and `preprocessing.json` into a folder."""
+
+    model: keras.Model
+    feed: Feed
+
+    def __call__(self, folder: Path) -> None:
+        preprocessing = self.feed.preprocessing.model_copy(deep=True)
+        for plan, colors in zip(preprocessing.inputs, self.feed.colors, strict=False):
+            if plan.image and plan.image.options.subtract_mean and colors:
+                plan.image.mean = colors().mean.tolist()
+        with replacing(folder / FILE_NAME) as scratch:
+            scratch.write_text(preprocessing.model_dump_json(indent=1, exclude_none=True), encoding="utf-8")
+        with replacing(folder / MODEL_FILE) as scratch:
+            self.model.save(scratch)
+
+
+def load_workload(job: TrainingJob, folder: Path) -> Workload:
+    """Every process that calls this gets the same model and examples. Relative paths start at `folder`."""
+    spec = job.spec
+    if spec.model is None or spec.data is None:
+        raise InputError("spec.model is missing: this job runs its own program")
+    if spec.model.name is not None:
+        spec = find_builtin(spec.model.name).complete(spec)
+    training, data = spec.training, spec.data
+    assert data is not None
+    if training.batch_size == "auto":
+        raise InputError("spec.training.batchSize: auto is only for voted-perceptron. Give a number")
+
+    sources = open_sources(data, folder, training.seed)
+    built = _build(spec, data, sources, folder)
+    heads = make_heads(built.outputs, training, built.compiled, sources.train if sources else None, folder)
+    targets = [head.target for head in heads]
+    described = {head.index: head.output for head in heads}
+    preprocessing = Preprocessing(
+        inputs=built.inputs,
+        structure=built.structure,
+        outputs=[described.get(index, OutputPlan(name=port.name)) for index, port in enumerate(built.outputs)],
+        classes=sources.class_names() if sources else None,
+        compiled=any(vars(built.compiled)[key] for key in ("loss", "metrics", "weighted_metrics")),
+        job=JobSpec(model=spec.model, data=data, training=training),
+        folder=str(folder.resolve()),
+    )
+
+    if sources is None:
+        pool = synthetic.synthetic_pool(built.inputs, targets, training.seed)
+        parts: tuple[Part, Part | None] = (Part(pool, Selection(pool.count)),) * 2
+    else:
+        parts = divide(sources, data.validation_fraction)
+    by_class = class_weight_table(training.class_weights, targets, preprocessing.classes)
+    shapes = weight_shapes(targets, parts[0].source, by_class=by_class is not None)
+    feed = Feed(preprocessing, targets, shapes, [color_meter(plan, parts[0]) for plan in built.inputs])
+    train, validation = _splits(parts, feed, spec, by_class)
+    if sources is None and validation is not None:
+        train = synthetic.RepeatedSplit(train, data.examples or synthetic.BATCHES_PER_EPOCH * training.batch_size)
+        validation = synthetic.RepeatedSplit(validation, training.batch_size)
+
+    float16 = any(layer.compute_dtype == "float16" for layer in all_layers(built.model))
+    recipe = make_recipe(
+        training,
+        built.compiled,
+        heads,
+        built.outputs,
+        feed.signature,
+        folder,
+        validated=bool(validation),
+        float16=float16,
+    )
+    views = views_of(built.inputs)
+    return Workload(
+        model=built.model,
+        assigned=built.assigned,
+        signature=feed.signature,
+        train=train,
+        validation=validation,
+        recipe=recipe,
+        batch_size=training.batch_size,
+        export=Exporter(built.model, feed),
+        views=views,
+        average_views=partial(average_views, preprocessing.outputs, views) if views > 1 else None,
+        data_memory_bytes=sum(source.memory_bytes for source in {part.source for part in parts if part}),
+    )
+
+
+def _build(spec: JobSpec, data: DataSpec, sources: Sources | None, folder: Path) -> _Built:
+    assert spec.model is not None
+    args = spec.model.args
+    if spec.model.name is not None:
+        shape = example_shape(sources.train, data) if sources else tuple(data.shape) or None
+        args = find_builtin(spec.model.name).arguments(args, shape, partial(count_classes, sources))
+    keras.backend.clear_session(free_memory=False)
+    try:
+        with deferred_weights() as assigned:
+            model = build_model(spec.model, args, spec.training, folder)
+            refuse_unsupported(model)
+            compiled, declared = take_compiled(model), declared_inputs(model)
+            if sources is None:
+                plans, structure = synthetic.plan_synthetic_inputs(declared, data)
+            else:
+                scale = not rescales_pixels(model) if data.scale_pixels is None else data.scale_pixels
+                plans, structure = plan_inputs(declared, sources.train, data, scale=scale)
+            probe = probe_model(model, input_specs(plans, structure))
+            apply_fine_tuning(model, spec.model, folder)
+            refuse_unfinishable(model)
+    finally:
+        keras.config.set_dtype_policy("float32")
+    for plan, limit in zip(plans, probe.index_limits, strict=True):
+        if limit is not None:
+            plan.index_limit, plan.scale = limit, False
+    own = {id(variable) for variable in model.variables}
+    return _Built(
+        model, {key: assigned[key] for key in own & assigned.keys()}, compiled, plans, structure, probe.outputs
+    )
+
+
+def _splits(parts: Sequence[Part | None], feed: Feed, spec: JobSpec, by_class: Any) -> tuple[Split, Split | None]:
+    first, second = parts
+    assert first is not None
+    train = FittedSplit(first, feed, seed=spec.training.seed, shuffle=spec.training.shuffle, by_class=by_class)
+    validation = FittedSplit(second, feed) if second else None
+    train.check_labels()
+    if second and validation and second.source is not first.source:
+        validation.check_labels()
+    return train, validation

@@ -1,0 +1,113 @@
+"""What one trace of a model says about its inputs and outputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import keras
+import tensorflow as tf
+
+from layerwise.api.errors import InputError
+from layerwise_trainer.models.building import all_layers
+from layerwise_trainer.user_code import blamed_on
+
+Ending = Literal["softmax", "sigmoid", "linear"]
+
+_KEEP_VALUES = {"Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "EnsureShape", "Transpose"}
+_MIX = {"AddV2", "AddN", "Mean", "Sum", "Pack", "Mul", "RealDiv", "StridedSlice"}
+_PYTHON = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output of the model, without the batch axis."""
+
+    name: str
+    shape: tuple[int | None, ...]
+    dtype: str
+    ending: Ending = "linear"
+
+
+@dataclass(frozen=True)
+class Probe:
+    outputs: list[Port]
+    index_limits: list[int | None]
+    """For each input that an embedding looks up, the number of its rows."""
+
+
+def declared_inputs(model: keras.Model) -> Any:
+    """Ports in the structure that the model takes, or None for a model that learns its inputs from the data."""
+    functional = getattr(model, "_functional", None) or model
+    if not isinstance(functional, keras.Function):
+        return None
+    for tensor in functional.inputs:
+        if tensor.shape[0] is not None:
+            raise InputError(
+                f"spec.model: input {tensor.name!r} has the fixed batch size {tensor.shape[0]}, but workers take "
+                "shares of a batch. Leave batch_size out of keras.Input"
+            )
+    ports = [Port(tensor.name, tuple(tensor.shape[1:]), tensor.dtype) for tensor in functional.inputs]
+    return keras.tree.pack_sequence_as(functional.input, ports)
+
+
+def rescales_pixels(model: keras.Model) -> bool:
+    """Whether the model itself brings 0..255 down, as EfficientNet and Keras's image tutorials do."""
+    scales = [layer.scale for layer in all_layers(model) if isinstance(layer, keras.layers.Rescaling)]
+    return any(isinstance(scale, float) and 0 < scale < 0.01 for scale in scales)
+
+
+def probe_model(model: keras.Model, inputs: Any) -> Probe:
+    """Builds the model if need be, and traces it on TensorSpecs. Nothing is computed."""
+    shapes = keras.tree.map_structure(lambda spec: str(spec.shape[1:]), inputs)
+    with blamed_on(f"spec.model does not fit the data, whose examples have shape {shapes}"):
+        if not all(layer.built for layer in (model, *all_layers(model))):
+            model(keras.tree.map_structure(lambda spec: keras.KerasTensor(spec.shape, spec.dtype.name), inputs))
+        graph = tf.__internal__.FuncGraph("probe")
+        with graph.as_default():
+            fed = keras.tree.map_structure(lambda spec: tf.compat.v1.placeholder(spec.dtype, spec.shape), inputs)
+            weights = [(weight, tf.compat.v1.placeholder(weight.dtype, weight.shape)) for weight in model.weights]
+            with keras.StatelessScope(weights, initialize_variables=False):
+                outputs = model(fed)
+    for operation in graph.get_operations():
+        if operation.type in _PYTHON:
+            raise InputError(
+                f"spec.model: {operation.name} calls Python (py_function or numpy_function), which other tasks "
+                "cannot run. Use Keras or TensorFlow operations, or move the code to the data factory"
+            )
+    tensors = keras.tree.flatten(outputs)
+    if not all(isinstance(tensor, tf.Tensor) and tensor.shape.rank for tensor in tensors):
+        raise InputError(f"spec.model: each output must be a tensor with a batch axis and a known rank, got {outputs}")
+    ports = [
+        Port(name, tuple(tensor.shape[1:]), tensor.dtype.name, _ending(tensor))
+        for name, tensor in zip(_output_names(model, outputs), tensors, strict=True)
+    ]
+    return Probe(ports, [_index_limit(tensor) for tensor in keras.tree.flatten(fed)])
+
+
+def _output_names(model: keras.Model, outputs: Any) -> Sequence[str]:
+    paths = ["_".join(map(str, path)) or "output" for path, _ in keras.tree.flatten_with_path(outputs)]
+    names = getattr(model, "output_names", None) or paths
+    return paths if isinstance(outputs, dict) or len(set(names)) != len(paths) else names
+
+
+def _ending(tensor: tf.Tensor, depth: int = 12) -> Ending:
+    """Whether a tensor holds probabilities: it comes from a softmax or a sigmoid, or from an average of them."""
+    kind = tensor.op.type
+    if kind in ("Softmax", "Sigmoid"):
+        return "softmax" if kind == "Softmax" else "sigmoid"
+    if depth and kind in _KEEP_VALUES | _MIX:
+        parts = [part for part in tensor.op.inputs if part.dtype.is_floating and tf.get_static_value(part) is None]
+        endings = {_ending(part, depth - 1) for part in parts}
+        if len(endings) == 1:
+            return endings.pop()
+    return "linear"
+
+
+def _index_limit(tensor: tf.Tensor) -> int | None:
+    limits = []
+    for operation in tensor.consumers():
+        if operation.type in ("GatherV2", "ResourceGather") and operation.inputs[1] is tensor:
+            limits.append(operation.inputs[0].shape[0])
+        elif operation.type in _KEEP_VALUES and operation.inputs[0] is tensor:
+            limits.append(_index_limit(operation.outputs[0]))
+    return min(filter(None, limits), default=None)

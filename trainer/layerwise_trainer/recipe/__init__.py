@@ -1,0 +1,1 @@
+"""The loss, metrics, optimizer and schedule of a job."""

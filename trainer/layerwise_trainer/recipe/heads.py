@@ -1,0 +1,144 @@
+"""Pairing each of the model's outputs with its labels and its loss."""
+
+import inspect
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from layerwise.api.errors import InputError
+from layerwise.api.training import TrainingSpec
+from layerwise_trainer.data.inputs import same_values
+from layerwise_trainer.data.labels import Target, label_keys
+from layerwise_trainer.data.preprocessing import OutputPlan
+from layerwise_trainer.data.source import Source
+from layerwise_trainer.models.probe import Port
+from layerwise_trainer.recipe.compiled import Compiled, per_output
+from layerwise_trainer.recipe.names import find_named
+from layerwise_trainer.user_code import blamed_on
+
+_BY_LABELS = "crossentropy"
+"""Keras's word for the cross-entropy that suits the labels."""
+
+
+@dataclass(frozen=True)
+class Head:
+    """An output that has a loss."""
+
+    index: int
+    """Its place among the flattened outputs."""
+    output: OutputPlan
+    target: Target
+    loss: keras.losses.Loss
+    weight: float
+
+
+def make_heads(
+    outputs: Sequence[Port], training: TrainingSpec, compiled: Compiled, source: Source | None, folder: Path
+) -> list[Head]:
+    """Without a source the labels are synthetic, and will be whatever the losses take."""
+    names = [port.name for port in outputs]
+    losses = per_output(training.loss or compiled.loss or _BY_LABELS, names, "loss")
+    weights = per_output(compiled.loss_weights, names, "loss_weights")
+    indices = [index for index, loss in enumerate(losses) if loss is not None]
+    keys = label_keys([names[index] for index in indices], source) if source else [str(index) for index in indices]
+    heads = []
+    for index, key in zip(indices, keys, strict=True):
+        port, wanted = outputs[index], losses[index]
+        if None in port.shape:
+            raise InputError(f"spec.model: the output {port.name} has the open shape {port.shape}; it must be fixed")
+        args = training.loss_args if training.loss else {}
+        if isinstance(wanted, str) and wanted.lower() in (_BY_LABELS, "ce"):
+            loss = _configured(_default_loss(port, key, source), port, args)
+        elif training.loss:
+            named = find_named(wanted, keras.losses, keras.losses.Loss, folder, "spec.training.loss")
+            loss = _configured(named, port, args)
+        else:
+            with blamed_on("spec.model: its loss"):
+                loss = _as_object(keras.losses.get(wanted), {})
+        if loss.reduction in (None, "none"):
+            raise InputError(f"the loss {loss.name} has reduction=None, but training needs a mean or a sum")
+        target = _target(port, key, loss, source)
+        weight = 1.0 if weights[index] is None else float(weights[index])
+        heads.append(Head(index, _output_plan(port, loss, target), target, loss, weight))
+    return heads
+
+
+def _configured(loss: Any, port: Port, args: dict[str, Any]) -> keras.losses.Loss:
+    with blamed_on("spec.training.lossArgs"):
+        if isinstance(loss, keras.losses.Loss):
+            return loss
+        if "from_logits" in inspect.signature(loss).parameters:
+            args = {"from_logits": port.ending == "linear", **args}
+        return loss(**args) if isinstance(loss, type) else _as_object(loss, args)
+
+
+def _as_object(loss: Any, args: dict[str, Any]) -> keras.losses.Loss:
+    if isinstance(loss, keras.losses.Loss):
+        return loss
+    return keras.src.losses.LossFunctionWrapper(loss, name=getattr(loss, "__name__", "loss").strip("<>"), **args)
+
+
+def _default_loss(port: Port, key: str, source: Source | None) -> Any:
+    losses, shape = keras.losses, _shape(port)
+    single = shape[-1] == 1
+    if source is None or not same_values((labels := source.template.labels[key]).shape[1:], shape):
+        return losses.BinaryCrossentropy if single else losses.SparseCategoricalCrossentropy
+    if port.ending == "softmax":
+        if single:
+            raise InputError(f"spec.model: {port.name} is a softmax over one unit, which is always 1. Use a sigmoid")
+        return losses.CategoricalCrossentropy
+    if port.ending == "sigmoid" or (single and labels.dtype.kind != "f"):
+        return losses.BinaryCrossentropy
+    sample = _first_labels(source, key)
+    if not np.isin(sample, (0, 1)).all():
+        return losses.MeanSquaredError
+    one_hot = not single and (sample.reshape(-1, shape[-1]).sum(axis=-1) == 1).all()
+    return losses.CategoricalCrossentropy if one_hot else losses.BinaryCrossentropy
+
+
+def _first_labels(source: Source, key: str) -> np.ndarray[Any, Any]:
+    return next(source.scan_labels()).examples.labels[key]
+
+
+def _shape(port: Port) -> tuple[int, ...]:
+    return tuple(filter(None, port.shape)) or (1,)
+
+
+def _kind(loss: keras.losses.Loss) -> str:
+    return str(getattr(getattr(loss, "fn", None), "__name__", ""))
+
+
+def _setting(loss: keras.losses.Loss, name: str) -> Any:
+    return getattr(loss, "_fn_kwargs", {}).get(name)
+
+
+def _target(port: Port, key: str, loss: keras.losses.Loss, source: Source | None) -> Target:
+    kind, shape = _kind(loss), _shape(port)
+    given = source.template.labels[key].shape[1:] if source else None
+    if kind.startswith("sparse_categorical"):
+        return Target(key, "index", shape[:-1], shape[-1], _setting(loss, "ignore_class"))
+    if kind.startswith("categorical"):
+        spread = given is not None and math.prod(given) == math.prod(shape)
+        return Target(key, "fraction" if spread else "one-hot", shape, shape[-1])
+    if kind.startswith("binary"):
+        return Target(key, "fraction", shape, 2 if shape[-1] == 1 else None)
+    # Keras would broadcast a label of another shape against the output, and learn nonsense.
+    stock = getattr(loss, "fn", loss).__module__.startswith("keras.") and kind != "ctc"
+    if stock or given is None or math.prod(given) == math.prod(shape):
+        return Target(key, "value", shape)
+    return Target(key, "value", given, shape[-1] if source and source.classes else None)
+
+
+def _output_plan(port: Port, loss: keras.losses.Loss, target: Target) -> OutputPlan:
+    kind = _kind(loss)
+    logits = port.ending == "linear" and _setting(loss, "from_logits") is not False
+    if kind.startswith("binary"):
+        return OutputPlan(name=port.name, kind="binary", logits=bool(_setting(loss, "from_logits")))
+    if target.classes:
+        return OutputPlan(name=port.name, kind="classes", logits=logits)
+    return OutputPlan(name=port.name)
