@@ -1,0 +1,223 @@
+"""Run a command against real kubelets: `python -m tests.harness.kubelets --images FOLDER -- COMMAND...`.
+
+Needs root and cgroup v1. The control plane, DNS and the command share a private network namespace with a bridge, and
+each node hangs off that bridge. Nothing links to the host, and everything ends with the command's PID namespace.
+"""
+
+import argparse
+import json
+import os
+import resource
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from tests.harness.control_plane import ControlPlane, control_plane
+from tests.harness.processes import background, wait_for
+from tests.harness.tools import tool
+
+HUB = "10.200.0.1"
+NODES = (1, 2, 3)
+VOLUMES = 16
+PACKAGES = Path("/usr/local/lib/python3.11/dist-packages")
+CGROUPS = ("cpu", "cpuacct", "cpuset", "memory", "devices", "freezer", "blkio", "pids", "systemd")
+
+
+def _address(node: int) -> str:
+    return f"10.200.0.{10 + node}"
+
+
+def _pod_route(node: int) -> str:
+    return f"route add 10.244.{node}.0/24 via {_address(node)}"
+
+
+def _ip(*commands: str) -> None:
+    subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
+
+
+@contextmanager
+def _cgroups(name: str) -> Iterator[list[Path]]:
+    """Cgroups under this process's own, so that whatever limits it also limits the node."""
+    own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    folders = [Path(f"/sys/fs/cgroup/{kind}{own.get(kind) or own[f'name={kind}']}") / name for kind in CGROUPS]
+    for kind, folder in zip(CGROUPS, folders, strict=True):
+        folder.mkdir()
+        if kind == "cpuset":
+            for setting in ("cpuset.cpus", "cpuset.mems"):
+                (folder / setting).write_text((folder.parent / setting).read_text())
+            (folder / "cgroup.clone_children").write_text("1")
+    try:
+        yield folders
+    finally:
+        remove = ["find", *folders, "-depth", "-type", "d", "-delete"]
+        wait_for(lambda: subprocess.run(remove, capture_output=True) and not any(map(Path.exists, folders)), name)
+
+
+def _runtime_spec(shared_packages: Sequence[Path]) -> str:
+    """containerd's default for containers, plus read-only Python packages from the host."""
+    spec = json.loads(subprocess.check_output(["ctr", "oci", "spec"]))
+    del spec["process"]["rlimits"]
+    spec["mounts"] = [mount for mount in spec["mounts"] if mount["destination"] != "/run"] + [
+        {"source": str(path), "destination": str(PACKAGES / path.name), "type": "bind", "options": ["rbind", "ro"]}
+        for path in shared_packages
+    ]
+    return json.dumps(spec)
+
+
+def _configure_node(plane: ControlPlane, node: int, folder: Path, runtime_spec: str) -> None:
+    bridge = {
+        "type": "bridge",
+        "bridge": "cni0",
+        "isDefaultGateway": True,
+        "hairpinMode": True,
+        "ipam": {"type": "host-local", "subnet": f"10.244.{node}.0/24"},
+    }
+    kubelet = {
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
+        "authorization": {"mode": "AlwaysAllow"},
+        "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
+        "clusterDNS": [HUB],
+        "clusterDomain": "cluster.local",
+        "resolvConf": "",
+        "cgroupRoot": "/",
+        "failSwapOn": False,
+        "protectKernelDefaults": True,
+        "oomScoreAdj": 0,
+        "maxOpenFiles": resource.getrlimit(resource.RLIMIT_NOFILE)[1],
+        "imageGCHighThresholdPercent": 100,
+        "evictionHard": {"memory.available": "0%", "nodefs.available": "0%", "imagefs.available": "0%"},
+        "localStorageCapacityIsolation": False,
+        "volumePluginDir": "/var/lib/kubelet/volume-plugins",
+    }
+    proxy = {
+        "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
+        "kind": "KubeProxyConfiguration",
+        "clientConnection": {"kubeconfig": str(plane.kubeconfig)},
+        "clusterCIDR": "10.244.0.0/16",
+        "oomScoreAdj": 0,
+        "iptables": {"localhostNodePorts": False},
+        # The connection table belongs to the host.
+        "conntrack": {"maxPerCore": 0, "tcpEstablishedTimeout": "0s", "tcpCloseWaitTimeout": "0s"},
+    }
+    containerd = f"""
+        version = 2
+        disabled_plugins = ["io.containerd.internal.v1.opt"]
+        [plugins."io.containerd.grpc.v1.cri"]
+        sandbox_image = "localhost/pause:latest"
+        restrict_oom_score_adj = true
+        disable_apparmor = true
+        cni = {{bin_dir = "/usr/lib/cni", conf_dir = "{folder}/cni"}}
+        [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+        runtime_type = "io.containerd.runc.v2"
+        base_runtime_spec = "{folder}/runtime.spec"
+    """
+    network = [
+        "link set lo up",
+        f"address add {_address(node)}/24 dev eth0",
+        "link set eth0 up",
+        f"route add 10.96.0.0/16 via {HUB}",
+        *(_pod_route(other) for other in NODES if other != node),
+    ]
+    files = {
+        "cni/pods.conflist": json.dumps({"cniVersion": "1.0.0", "name": "pods", "plugins": [bridge]}),
+        "kubelet.json": json.dumps(kubelet),
+        "kube-proxy.json": json.dumps(proxy),
+        "containerd.toml": containerd,
+        "runtime.spec": runtime_spec,
+        "network": "\n".join(network),
+    }
+    (folder / "cni").mkdir(parents=True)
+    for name, text in files.items():
+        (folder / name).write_text(text)
+
+
+@contextmanager
+def _node(plane: ControlPlane, node: int, images: Sequence[Path], runtime_spec: str) -> Iterator[None]:
+    name = f"node-{node}"
+    folder = plane.folder / name
+    _configure_node(plane, node, folder, runtime_spec)
+    with _cgroups(f"{plane.folder.name}-{name}") as cgroups:
+        env = plane.env | {
+            "PATH": f"{tool('kubelet').parent}:{os.environ['PATH']}",
+            "NODE_IP": _address(node),
+            "NODE_CGROUPS": " ".join(map(str, cgroups)),
+        }
+        command = [Path(__file__).with_name("node.sh"), node, folder, *images]
+        with background(command, folder / "node.log", env) as process:
+            wait_for((folder / "isolated").exists, f"{name}'s namespaces")
+            _ip(
+                f"link add {name} type veth peer name eth0 netns {process.pid}",
+                f"link set {name} master br0 up",
+                _pod_route(node),
+            )
+            yield
+
+
+def _start_dns(plane: ControlPlane) -> None:
+    corefile = plane.folder / "Corefile"
+    zone = f"kubernetes cluster.local in-addr.arpa {{\nkubeconfig {plane.kubeconfig} test\n}}"
+    corefile.write_text(f". {{\nbind {HUB}\nerrors\n{zone}\n}}\n")
+    plane.spawn("coredns", "-conf", corefile)
+
+
+def _add_volumes(plane: ControlPlane) -> None:
+    """Volumes for claims that name no class. They are root's folders, as new disks are, and every node sees them."""
+    anywhere = {"nodeSelectorTerms": [{"matchExpressions": [{"key": "kubernetes.io/os", "operator": "Exists"}]}]}
+    for number in range(VOLUMES):
+        folder = plane.folder / f"volume-{number}"
+        folder.mkdir()
+        spec = {
+            "capacity": {"storage": "1Gi"},
+            "accessModes": ["ReadWriteOnce", "ReadWriteMany"],
+            "local": {"path": str(folder)},
+            "nodeAffinity": {"required": anywhere},
+        }
+        plane.request("POST", "/api/v1/persistentvolumes", {"metadata": {"name": folder.name}, "spec": spec})
+
+
+def _nodes_are_ready(plane: ControlPlane) -> bool:
+    nodes = plane.request("GET", "/api/v1/nodes")["items"]
+    return sum(not node["spec"].get("taints") for node in nodes) == len(NODES)
+
+
+@contextmanager
+def cluster(images: Sequence[Path], shared_packages: Sequence[Path]) -> Iterator[ControlPlane]:
+    _ip("link set lo up", "link add br0 type bridge", f"address add {HUB}/24 dev br0", "link set br0 up")
+    flags = ["--kubelet-preferred-address-types=InternalIP"]
+    with control_plane(crd=False, address=HUB, flags=flags) as plane, ExitStack() as nodes:
+        runtime_spec = _runtime_spec(shared_packages)
+        for node in NODES:
+            nodes.enter_context(_node(plane, node, images, runtime_spec))
+        plane.start_scheduler()
+        plane.start_controllers(["*"])
+        _start_dns(plane)
+        _add_volumes(plane)
+        try:
+            wait_for(lambda: _nodes_are_ready(plane), "the nodes", 600, every=1)
+        except TimeoutError:
+            subprocess.run(["tail", *plane.folder.glob("node-1/*.log")])
+            raise
+        yield plane
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--images", type=Path, required=True, help="a folder of archives from images.sh")
+    parser.add_argument("--share", type=Path, action="append", default=[], help="a Python package for all containers")
+    parser.add_argument("command", nargs="+")
+    arguments = parser.parse_args()
+    if os.getpid() != 1:
+        for program in ("etcd", "kube-apiserver", "kubelet", "kubectl", "coredns", "helm", "prometheus"):
+            tool(program)  # there is no network inside
+        isolate = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+        os.execvp(isolate[0], [*isolate, *sys.orig_argv])
+    with cluster(sorted(arguments.images.resolve().glob("*.tar")), arguments.share) as plane:
+        sys.exit(subprocess.run(arguments.command, env=plane.env).returncode)
+
+
+if __name__ == "__main__":
+    main()
