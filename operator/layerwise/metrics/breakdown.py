@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import median
+from typing import Any
 
 from layerwise.api.graph import LayerGraph
 from layerwise.api.plan import Plan, Task
@@ -82,7 +83,7 @@ def slowest_layers(rows: Sequence[LayerRow], most: int) -> list[LayerRow]:
     ranked = sorted(named, key=lambda row: (row.seconds, row.predicted_seconds or 0, row.forward_macs or 0))
     kept = {row.name for row in ranked[len(ranked) - most + 1 :]}
     rest = [row for row in rows if row.name not in kept]
-    totals = {}
+    totals: dict[str, Any] = {}
     for field in _SUMMED:
         if known := [value for row in rest if (value := getattr(row, field)) is not None]:
             totals[field] = sum(known)
