@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +25,7 @@ NamespaceOption = Annotated[
 _CONNECT_SECONDS = 5
 _READ_SECONDS = 30
 _PAGE_SIZE = 500
+_LEADING_FLAG = r"-n(?P<short_value>.*)|--(?:namespace|context|kubeconfig)(?P<value>=.*)?"
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
@@ -131,3 +133,11 @@ def _configure(settings: Any, kubeconfig: Path | None, context: str | None) -> s
     if not settings.host:
         raise InputError(f"{source}: the cluster of context {context!r} has no server")
     return str(loader.current_context["context"].get("namespace") or "default")
+
+
+def flags_after_command(arguments: list[str]) -> list[str]:
+    """kubectl's users also put its flags first, as in `kubectl layerwise -n team status job`."""
+    end = 0
+    while end < len(arguments) and (flag := re.fullmatch(_LEADING_FLAG, arguments[end])):
+        end += 1 if flag["value"] or flag["short_value"] else 2
+    return [*arguments[end : end + 1], *arguments[:end], *arguments[end + 1 :]]
