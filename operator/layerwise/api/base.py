@@ -1,6 +1,9 @@
 """What all documents share: camelCase on the wire, and errors that name the field."""
 
+import codecs
 import difflib
+import gzip
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -38,6 +41,15 @@ class Document(BaseModel):
         except ValidationError as error:
             problems = [_describe(problem) for problem in error.errors()[:_MOST_PROBLEMS]]
             raise InputError(f"{source}: {'; '.join(problems)}") from None
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """From a JSON file, which is gzipped if its name says so."""
+        try:
+            content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        except (OSError, EOFError) as error:
+            raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+        return cls.parse(content.removeprefix(codecs.BOM_UTF8), str(path))
 
 
 class Spec(Document):

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from layerwise.api.base import Document, Spec
 from layerwise.api.data import DataSpec
-from layerwise.api.lifecycle import ProgramSpec, RoleSpec, RunPolicy
+from layerwise.api.lifecycle import ProgramSpec, RoleSpec, RunPolicy, check_roles
 from layerwise.api.model import ModelSpec
 from layerwise.api.placement import PlacementSpec
 from layerwise.api.status import JobStatus
@@ -54,6 +54,7 @@ class JobSpec(Spec):
             raise ValueError("give exactly one of model and program")
         if self.model is not None and self.data is None:
             raise ValueError("data is required with a model")
+        check_roles(self)
         return self
 
 

@@ -1,24 +1,52 @@
 """Reading YAML as kubectl would."""
 
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
+import yaml
 
 from layerwise.api.errors import InputError
 from layerwise.api.job import TrainingJob
+
+_TAG = "tag:yaml.org,2002:"
+
+
+class _Loader(yaml.CSafeLoader):
+    """Unlike PyYAML, kubectl reads `1e-3` as a number, and `2024-01-01` and `12:30` as text."""
+
+    yaml_implicit_resolvers = {
+        first: [(tag, pattern) for tag, pattern in resolvers if tag in (f"{_TAG}bool", f"{_TAG}null", f"{_TAG}merge")]
+        for first, resolvers in yaml.CSafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.tag != f"{_TAG}merge":
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+for _kind, _pattern in {
+    "int": r"[-+]?(0[0-7_]*|0o[0-7]+|0x[0-9a-fA-F]+|[1-9][0-9_]*)$",
+    "float": r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?$",
+}.items():
+    _Loader.add_implicit_resolver(_TAG + _kind, re.compile(_pattern), list("-+.0123456789"))  # type: ignore[no-untyped-call]
 
 
 def read_objects(path: Path) -> list[dict[str, Any]]:
     """Every object in a YAML or JSON file (`-` is standard input), with lists flattened."""
     try:
         content = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
-        documents = [document for document in YAML(typ="safe").load_all(content) if document is not None]
+        documents = [document for document in yaml.load_all(content, _Loader) if document is not None]
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
-    except YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {_describe(error)}") from None
     objects = []
     for document in documents:
         is_list = isinstance(document, dict) and str(document.get("kind")).endswith("List")
@@ -36,3 +64,9 @@ def read_job(path: Path) -> TrainingJob:
         kinds = ", ".join(str(item.get("kind")) for item in objects) or "nothing"
         raise InputError(f"{path}: expected one object of kind TrainingJob, found {kinds}")
     return TrainingJob.parse(jobs[0], str(path))
+
+
+def _describe(error: yaml.YAMLError) -> str:
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        return f"line {error.problem_mark.line + 1}: {error.problem}"
+    return " ".join(str(error).split())

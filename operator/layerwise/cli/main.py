@@ -6,6 +6,8 @@ import typer
 
 from layerwise.api.errors import LayerwiseError
 from layerwise.cli import cluster, convert, operator, planning, serving, training
+from layerwise.cli.failure import print_error
+from layerwise.cli.kube import flags_after_command
 
 app = typer.Typer(
     help="Train a Keras model with each layer placed on the hardware that suits it.",
@@ -19,7 +21,7 @@ for commands in (training, planning, serving, cluster, convert, operator):
 
 def main() -> None:
     try:
-        app()
+        app(args=flags_after_command(sys.argv[1:]))
     except LayerwiseError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print_error(error)
         sys.exit(error.exit_code)

@@ -1,5 +1,70 @@
 """Commands that inspect and train a model."""
 
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from layerwise.cli.options import Format, FormatOption, JobArgument, NodesOption
+
 app = typer.Typer()
+
+OutputOption = Annotated[
+    Path | None,
+    typer.Option("--output", metavar="DIR", help="Where the model and checkpoints go. Defaults to spec.output.path."),
+]
+
+
+@app.command()
+def inspect(
+    job: JobArgument,
+    shape: FormatOption = Format.TABLE,
+    report: Annotated[bool, typer.Option(hidden=True, help="Print the line that the operator reads.")] = False,
+) -> None:
+    """Show each layer's shape, parameters, computation and bytes."""
+    from rich.console import Console
+
+    from layerwise.api.report import tagged_line
+    from layerwise.cli.inspection import graph_table, inspect_job
+    from layerwise.cli.task import reporting
+
+    if report:
+        with reporting():
+            print(tagged_line(inspect_job(job).graph))
+    elif shape is Format.JSON:
+        print(inspect_job(job).graph.model_dump_json(indent=1))
+    else:
+        Console().print(graph_table(inspect_job(job).graph))
+
+
+@app.command()
+def run(
+    job: JobArgument,
+    nodes: NodesOption = None,
+    processes: Annotated[
+        bool, typer.Option("--processes", help="Start each task as a process, in a private network namespace.")
+    ] = False,
+    output: OutputOption = None,
+    metrics_port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The loopback port of /metrics. Zero picks a free one.")
+    ] = 0,
+    shape: FormatOption = Format.TABLE,
+) -> None:
+    """Train on this machine, or resume from the output folder's checkpoint."""
+    from layerwise.cli.local import run_locally
+
+    run_locally(job, nodes, processes, output, metrics_port, shape)
+
+
+@app.command()
+def task(
+    job: JobArgument,
+    plan: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="What `plan -o json` prints. The chief needs it.")
+    ] = None,
+    output: OutputOption = None,
+) -> None:
+    """Run the one task that TF_CONFIG names. This is what a pod runs."""
+    from layerwise.cli.task import run_task
+
+    run_task(job, plan, output)

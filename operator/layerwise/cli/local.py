@@ -1,0 +1,109 @@
+"""`layerwise run`: inspect, plan and train on this machine."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from prometheus_client import CollectorRegistry, start_http_server
+from rich import progress as bars
+from rich.console import Console
+
+from layerwise.api.errors import InputError
+from layerwise.api.graph import LayerGraph
+from layerwise.api.plan import Plan
+from layerwise.api.report import Report
+from layerwise.cli.inspection import inspect_job
+from layerwise.cli.options import Format
+from layerwise.cli.planning import plan_table, read_nodes
+from layerwise.cli.processes import check_isolation, run_processes
+from layerwise.cli.task import on_stop_signal, output_folder
+from layerwise.cli.text import plain
+from layerwise.cli.timings import timing_table
+from layerwise.metrics import JobSeries
+from layerwise.planner import make_plan
+from layerwise.planner.nodes import local_node
+from layerwise_trainer.files import write_json
+from layerwise_trainer.progress import Progress
+
+
+def run_locally(
+    manifest: Path, nodes_path: Path | None, processes: bool, given: Path | None, metrics_port: int, shape: Format
+) -> None:
+    if processes:
+        check_isolation()
+    nodes = read_nodes(nodes_path) if nodes_path else [local_node()]
+    job, workload, graph = inspect_job(manifest)
+    plan = make_plan(job, graph, nodes)
+    output = output_folder(job, manifest, given)
+    stop = threading.Event()
+    on_stop_signal(stop.set)
+    with _showing(job.metadata.name, graph, plan, metrics_port) as show:
+        if processes:
+            report = run_processes(manifest, plan, output, show, stop)
+        else:
+            from layerwise_trainer.engine.chief import lead
+            from layerwise_trainer.engine.cluster import LocalCluster
+
+            progress = Progress(show, every_seconds=0.1)
+            lead(job, lambda: workload, plan, LocalCluster(plan, workload), output, progress, stop.is_set)
+            report = progress.report
+    if output:
+        write_json(output / "plan.json", plan)
+        write_json(output / "graph.json", graph)
+    if shape is Format.JSON:
+        print(report.model_dump_json(indent=1))
+    else:
+        _summarise(plan, report, output)
+
+
+@contextmanager
+def _showing(name: str, graph: LayerGraph, plan: Plan, metrics_port: int) -> Iterator[Callable[[Report], None]]:
+    """Yield a function that shows a report in the progress bar and on /metrics."""
+    registry, series, console = CollectorRegistry(), JobSeries(), Console(stderr=True)
+    registry.register(series)
+    try:
+        server, _ = start_http_server(metrics_port, "127.0.0.1", registry)
+    except OSError as error:
+        raise InputError(f"--metrics-port {metrics_port}: {error.strerror}") from None
+    console.print(f"Metrics: http://127.0.0.1:{server.server_port}/metrics", highlight=False)
+    columns = (
+        bars.TextColumn("{task.description}"),
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TimeRemainingColumn(),
+    )
+    with (
+        server,
+        bars.Progress(
+            *columns, bars.TextColumn("{task.fields[figures]}"), console=console, refresh_per_second=4
+        ) as bar,
+    ):
+        line = bar.add_task("Starting", total=None, figures="")
+
+        def show(report: Report) -> None:
+            series.update("local", name, state="Running", restarts=0, graph=graph, plan=plan, report=report)
+            figures = f"loss {report.loss:.4g}" if report.loss is not None else ""
+            bar.update(
+                line, description=report.phase, completed=report.steps, total=report.total_steps, figures=figures
+            )
+
+        yield show
+
+
+def _summarise(plan: Plan, report: Report, output: Path | None) -> None:
+    console = Console(highlight=False)
+    console.print(plan_table(plan), "", timing_table(report, plan), "", sep="\n")
+    trained = f"Trained to step {report.steps:,}"
+    if report.resumed_from_step == report.steps:
+        trained = f"The checkpoint was already at step {report.steps:,}, so nothing was left to train"
+    elif report.examples_per_second:
+        trained += f" from step {report.resumed_from_step:,}" * bool(report.resumed_from_step)
+        trained += f" at {report.examples_per_second:,.0f} examples/s"
+    console.print(f"{trained}.")
+    if report.validation:
+        console.print(
+            plain("Validation: " + ", ".join(f"{name} {value:.4f}" for name, value in report.validation.items()))
+        )
+    if output:
+        console.print(plain(f"Model: {output / 'model.keras'}"), soft_wrap=True)

@@ -1,0 +1,123 @@
+"""`run --processes`: real tasks in a network namespace of their own.
+
+TensorFlow's port has no authentication and listens on every interface, so it must not open on the host's network.
+Run as a module, this is the first process inside the namespace: it starts the tasks and ends them.
+"""
+
+import fcntl
+import json
+import os
+import shutil
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from layerwise.api.base import PORT
+from layerwise.api.errors import InputError, LayerwiseError
+from layerwise.api.plan import Plan
+from layerwise.api.report import REPORT_TAG, Report
+
+_SET_INTERFACE_FLAGS, _UP = 0x8914, 0x1
+_STOP = b"s"
+
+
+def _unshare() -> list[str]:
+    return ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+
+
+def check_isolation() -> None:
+    if shutil.which("unshare") is None:
+        reason = "there is no `unshare` command"
+    elif (tried := subprocess.run([*_unshare(), "true"], capture_output=True, text=True)).returncode:
+        reason = tried.stderr.strip()
+    else:
+        return
+    raise InputError(
+        f"--processes needs a private network namespace, since TensorFlow's port has no authentication: {reason}."
+        " Leave the option out to train in one process"
+    )
+
+
+def run_processes(
+    manifest: Path, plan: Plan, output: Path | None, show: Callable[[Report], None], stop: threading.Event
+) -> Report:
+    # A plan for other nodes is rehearsed on this machine's CPU.
+    rehearsal = plan.model_copy(update={"tasks": [task.model_copy(update={"gpu": None}) for task in plan.tasks]})
+    with tempfile.TemporaryDirectory(prefix="layerwise-") as scratch:
+        plan_path, log_path = Path(scratch, "plan.json"), Path(scratch, "log")
+        plan_path.write_text(rehearsal.model_dump_json(), encoding="utf-8")
+        arguments = [str(manifest), "--plan", str(plan_path), *(["--output", str(output)] if output else [])]
+        command = [*_unshare(), sys.executable, "-m", __name__, *arguments]
+        report = Report()
+        with (
+            log_path.open("wb") as log,
+            subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, start_new_session=True
+            ) as inside,
+        ):
+            assert inside.stdin and inside.stdout
+            threading.Thread(target=_pass_on, args=(stop, inside.stdin.fileno()), daemon=True).start()
+            for line in inside.stdout:
+                if line.startswith(REPORT_TAG.encode()):
+                    show(report := Report.parse(line[len(REPORT_TAG) :], "the chief's report"))
+        if report.phase == "Succeeded":
+            return report
+        if report.failure is None:
+            raise LayerwiseError(f"a task ended unexpectedly:\n{log_path.read_text(errors='replace')[-2000:]}")
+        raise (InputError if report.failure.cause == "BadInput" else LayerwiseError)(report.failure.message)
+
+
+def _pass_on(stop: threading.Event, pipe: int) -> None:
+    stop.wait()
+    os.write(pipe, _STOP)
+
+
+def _supervise(arguments: list[str]) -> None:
+    with socket.socket() as control:
+        fcntl.ioctl(control, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+    tasks = sorted(Plan.read(Path(arguments[2])).tasks, key=lambda task: (task.role, task.index))
+    cluster: dict[str, list[str]] = {}
+    for port, task in enumerate(tasks, start=PORT):
+        cluster.setdefault(task.role, []).append(f"127.0.0.1:{port}")
+    # The parent sized its own thread pools; the tasks size theirs from the plan.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("TF_NUM_")}
+    chief, *others = (
+        subprocess.Popen(
+            [sys.executable, "-m", "layerwise", "task", *arguments],
+            env=environment
+            | {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": task.role, "index": task.index}})},
+            stdin=subprocess.DEVNULL,
+            stdout=None if task.role == "chief" else sys.stderr,
+        )
+        for task in tasks
+    )
+
+    def obey_parent() -> None:
+        while os.read(0, 1) == _STOP:
+            chief.terminate()
+        os.killpg(0, signal.SIGKILL)  # the parent is gone
+
+    def notice_exit(other: subprocess.Popen[bytes]) -> None:
+        if other.wait():  # a chief that has not connected yet would wait for this task for ever
+            try:
+                chief.wait(10)
+            except subprocess.TimeoutExpired:
+                chief.kill()
+
+    threading.Thread(target=obey_parent, daemon=True).start()
+    for other in others:
+        threading.Thread(target=notice_exit, args=(other,), daemon=True).start()
+    chief.wait()
+    for other in others:
+        other.kill()
+        other.wait()
+
+
+if __name__ == "__main__":
+    _supervise(sys.argv[1:])

@@ -1,0 +1,1 @@
+"""Synchronous training of any Keras model under a Plan. docs/architecture.md shows how the parts fit."""

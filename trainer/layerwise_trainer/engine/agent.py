@@ -1,0 +1,94 @@
+"""What a task does for the chief besides running operations: it reads data, profiles itself and reports trouble."""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import tensorflow as tf
+
+from layerwise.api.errors import InputError, LayerwiseError
+from layerwise_trainer.engine.feeding import Order, open_queue, read_steps, step_specs
+from layerwise_trainer.timing.trace import OperationTime, Recorder
+from layerwise_trainer.workload import Workload
+
+Binder = Callable[[Callable[..., Any], Sequence[tf.TensorSpec]], Callable[..., Any]]
+"""Turns a function that builds operations into one that runs them on this task's CPU, and returns NumPy values."""
+
+
+class Agent:
+    """Each public method is a command. Its arguments and its result travel as JSON."""
+
+    def __init__(self, bind: Binder, load: Callable[[str], Workload]) -> None:
+        self._bind, self._load = bind, load
+        self._workload: Workload | None = None
+        self._loaded = threading.Event()
+        self._feeders: list[tuple[threading.Thread, Callable[[], Any]]] = []
+        self._recorder: Recorder | None = None
+        self._problem: LayerwiseError | None = None
+        self.stopping = False
+
+    def open(self, job: str) -> None:
+        """Begin to open the job's data, while the chief builds the model."""
+        self.close()
+        self._workload, self._problem, self._loaded = None, None, threading.Event()
+
+        def load() -> None:
+            self._workload = self._load(job)
+
+        self._in_background(load, then=self._loaded.set)
+
+    def is_open(self) -> bool:
+        return self._loaded.wait(1)
+
+    def feed(self, *order: Any) -> None:
+        assert self._workload is not None
+        wanted, workload = Order(*order), self._workload
+        specs = step_specs(workload, wanted.micro_batches)
+
+        def queue() -> tf.queue.QueueBase:
+            return open_queue(f"{wanted.queue}-{wanted.worker}", [spec.dtype for spec in specs])
+
+        put = self._bind(lambda *element: queue().enqueue(element), specs)
+        close = self._bind(lambda: queue().close(cancel_pending_enqueues=True), [])
+
+        def fill() -> None:
+            with suppress(tf.errors.CancelledError):
+                for element in read_steps(workload, wanted):
+                    put(*element)
+
+        # Closing the queue is what ends the chief's wait if the data is bad.
+        self._feeders.append((self._in_background(fill, then=close), close))
+
+    def close(self) -> None:
+        for thread, close in self._feeders:
+            close()
+            thread.join(5)
+        self._feeders = []
+
+    def status(self) -> dict[str, Any]:
+        problem = self._problem and {"message": str(self._problem), "bad_input": isinstance(self._problem, InputError)}
+        return {"stopping": self.stopping, "problem": problem}
+
+    def start_profile(self) -> None:
+        self._recorder = Recorder()
+
+    def stop_profile(self) -> list[OperationTime]:
+        assert self._recorder is not None
+        return self._recorder.stop()
+
+    def _in_background(self, work: Callable[[], None], then: Callable[[], Any]) -> threading.Thread:
+        def guarded() -> None:
+            try:
+                work()
+            except LayerwiseError as error:
+                self._problem = error
+            except Exception as error:
+                self._problem = LayerwiseError(f"reading the data failed: {type(error).__name__}: {error}")
+                raise
+            finally:
+                then()
+
+        thread = threading.Thread(target=guarded, daemon=True)
+        thread.start()
+        return thread

@@ -1,0 +1,82 @@
+"""A worker's own Python reads its share of each batch, and queues it for the graph that the chief runs there."""
+
+from collections.abc import Iterator, Sequence
+from itertools import tee
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from layerwise_trainer.engine.schedule import Position, Schedule, divide
+from layerwise_trainer.workload import Batch, Rows, Workload
+
+
+class Order(NamedTuple):
+    """What the chief asks one worker to read. It travels as JSON."""
+
+    queue: str
+    training: bool
+    batch_size: int
+    shares: Sequence[int]
+    worker: int
+    micro_batches: int
+    start: Sequence[int] = Position()
+
+
+class Feed(NamedTuple):
+    """One micro-batch of one worker."""
+
+    batch: Batch
+    fraction: Any
+    """Its part of the step's rows. Zero marks a stand-in row, since a mean over no rows would be NaN."""
+    salt: Any
+    """Differs for every micro-batch of a run, and seeds the random layers."""
+
+
+def feed_signature(workload: Workload) -> Feed:
+    return Feed(workload.signature, tf.TensorSpec((), tf.float32), tf.TensorSpec((), tf.int32))
+
+
+def leaves(structure: Any) -> list[Any]:
+    return [leaf for leaf in tf.nest.flatten(structure) if leaf is not None]
+
+
+def open_queue(name: str, dtypes: Sequence[tf.DType], capacity: int = 2) -> tf.queue.QueueBase:
+    """The queue of this name on the current device, shared by every client of the task."""
+    # tf.queue.FIFOQueue would drop the name when run eagerly.
+    handle = tf.raw_ops.FIFOQueueV2(component_types=dtypes, capacity=capacity, shared_name=name)
+    return tf.queue.QueueBase(list(dtypes), None, None, handle)
+
+
+def step_specs(workload: Workload, micro_batches: int) -> list[tf.TensorSpec]:
+    """One element of a worker's queue holds all its micro-batches of one step."""
+    return leaves(feed_signature(workload)) * micro_batches
+
+
+def read_steps(workload: Workload, order: Order) -> Iterator[list[Any]]:
+    """The elements of one worker's queue, without end. Validation starts over after each pass."""
+    split = workload.train if order.training else workload.validation
+    assert split is not None
+    schedule = Schedule(split.examples, order.batch_size)
+    views = 1 if order.training else workload.views
+
+    def own_rows(position: Position) -> range:
+        return divide(schedule.rows(position), order.shares)[order.worker]
+
+    def wanted(position: Position) -> Rows:
+        rows = own_rows(position) or range(1)
+        return Rows(position.epoch, position.offset + rows.start, position.offset + rows.stop)
+
+    while True:
+        one_pass = (Position(0, offset) for offset in range(0, split.examples, order.batch_size))
+        positions, ahead = tee(schedule.positions(Position(*order.start)) if order.training else one_pass)
+        for position, batch in zip(positions, split.read(map(wanted, ahead)), strict=True):
+            rows, element = own_rows(position), []
+            inputs, others = leaves(batch.inputs), leaves(batch[1:])
+            for part in divide(len(rows), [1] * order.micro_batches):
+                start, stop = (part.start, part.stop) if part else (0, 1)
+                element += [array[start * views : stop * views] for array in inputs]
+                element += [array[start:stop] for array in others]
+                first_row = position.epoch * split.examples + position.offset + rows.start + start
+                element += [np.float32(len(part) / schedule.rows(position)), np.int32(first_row * 48_271 % 2**30)]
+            yield element

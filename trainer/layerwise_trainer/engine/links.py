@@ -1,0 +1,29 @@
+"""Measuring the network between the tasks."""
+
+import time
+
+import tensorflow as tf
+
+from layerwise_trainer.engine.layout import Layout, Member
+
+_LONG_ENOUGH_SECONDS = 0.04
+_SIZES_BYTES = (1 << 10, 1 << 20, 1 << 23, 1 << 25)
+
+
+def measure_links(layout: Layout) -> dict[Member, float]:
+    """Each task's speed in Mbit/s to the better of its two neighbours in a ring, since a link has two ends."""
+    ring = [*layout.workers, *layout.servers]
+    speeds: dict[Member, float] = {}
+    for sender, receiver in list(zip(ring, ring[1:] + ring[:1], strict=True))[: len(ring) - (len(ring) < 3)]:
+        for size in _SIZES_BYTES:  # the first opens the connection
+            with tf.device(sender.cpu):
+                payload = tf.fill([size // 4], 1.0)
+            started = time.perf_counter()
+            with tf.device(receiver.cpu):
+                tf.size(tf.identity(payload)).numpy()
+            seconds = time.perf_counter() - started
+            if seconds > _LONG_ENOUGH_SECONDS and size > _SIZES_BYTES[0]:
+                break
+        for member in (sender, receiver):
+            speeds[member] = max(speeds.get(member, 0), round(size * 8 / seconds / 1e6, 1))
+    return speeds

@@ -1,0 +1,159 @@
+"""Real tasks. Each runs a tf.distribute.Server, and takes the chief's commands from a queue on it."""
+
+import json
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import grpc
+import tensorflow as tf
+
+from layerwise.api.base import Role
+from layerwise.api.errors import InputError, LayerwiseError, TaskLostError
+from layerwise.api.job import TrainingJob
+from layerwise.api.plan import Plan
+from layerwise.api.topology import Topology
+from layerwise_trainer.engine.agent import Agent
+from layerwise_trainer.engine.cluster import Cluster
+from layerwise_trainer.engine.feeding import open_queue
+from layerwise_trainer.engine.layout import Member
+from layerwise_trainer.loading import load_workload
+
+FINISH = "finish"
+_TEXT = tf.TensorSpec((), tf.string)
+
+
+class _Mailbox(NamedTuple):
+    commands: tf.queue.QueueBase
+    replies: tf.queue.QueueBase
+
+
+def _mailbox() -> _Mailbox:
+    return _Mailbox(open_queue("layerwise-commands", [tf.string]), open_queue("layerwise-replies", [tf.string]))
+
+
+def _device(role: str, index: int, kind: str) -> str:
+    return f"/job:{role}/replica:0/task:{index}/device:{kind}:0"
+
+
+class TaskServer:
+    """A worker or a parameter server."""
+
+    def __init__(self, topology: Topology, folder: Path) -> None:
+        role, index = topology.task.type, topology.task.index
+        try:
+            self._server = tf.distribute.Server(tf.train.ClusterSpec(topology.cluster), role, index, protocol="grpc")
+        except tf.errors.OpError:
+            raise LayerwiseError(
+                f"could not listen on the port of {topology.cluster[role][index]}; is it in use?"
+            ) from None
+        self.finished = False
+        self._chiefs = topology.cluster.get("chief", [])
+        self._cpu = _device(role, index, "CPU")
+        # Without the filter, a session would wait for every other task.
+        self._config = tf.compat.v1.ConfigProto(device_filters=[f"/job:{role}/task:{index}"])
+        self.agent = Agent(self._bind, lambda job: load_workload(TrainingJob.parse(job, "the chief's job"), folder))
+
+    def _bind(self, build: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Callable[..., Any]:
+        with tf.Graph().as_default(), tf.device(self._cpu):
+            arguments = [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
+            fetch = build(*arguments)
+            session = tf.compat.v1.Session(self._server.target, config=self._config)
+        return session.make_callable(fetch, arguments)  # type: ignore[no-any-return]
+
+    def serve(self) -> None:
+        """Answer the chief until it has finished."""
+        receive = self._bind(lambda: _mailbox().commands.dequeue(), [])
+        reply = self._bind(lambda text: _mailbox().replies.enqueue([text]), [_TEXT])
+        while (message := json.loads(receive()))[0] != FINISH:
+            reply(json.dumps(getattr(self.agent, message[0])(*message[1:])))
+        self.finished = True
+
+    def outlast_chief(self, most_seconds: float) -> None:
+        deadline = time.monotonic() + most_seconds
+        while time.monotonic() < deadline and any(_answers(address, 2) for address in self._chiefs):
+            time.sleep(0.2)
+
+
+class RemoteCluster(Cluster):
+    is_one_process = False
+
+    def __init__(self, topology: Topology, plan: Plan, check: Callable[[], None]) -> None:
+        """Wait for every task, calling `check` meanwhile, and connect."""
+        roles: tuple[Role, ...] = ("chief", "worker", "ps")
+        self.members = []
+        for role in roles:
+            tasks, addresses = plan.tasks_of(role), topology.cluster.get(role, [])
+            if len(tasks) != len(addresses):
+                raise InputError(f"the plan has {len(tasks)} {role} task(s), and TF_CONFIG has {len(addresses)}")
+            for index, task in enumerate(tasks):
+                device = _device(role, index, "GPU" if task.gpu else "CPU")
+                self.members.append(Member(role, index, _device(role, index, "CPU"), device))
+        self._addresses = {member: topology.cluster[member.role][member.number] for member in self.peers}
+        for address in self._addresses.values():
+            while not _answers(address, 2):
+                check()
+                time.sleep(0.1)
+        spec = tf.train.ClusterSpec(topology.cluster)
+        tf.config.experimental_connect_to_cluster(spec, job_name="chief", protocol="grpc")
+        present = {device.name for device in tf.config.list_logical_devices()}
+        for member in self.members:
+            if member.device not in present:  # TensorFlow would quietly use the chief's CPU instead
+                raise InputError(
+                    f"the plan gives {member} a GPU, but its TensorFlow sees none; check the image and the driver"
+                )
+        self._mailboxes = {}
+        for member in self.peers:
+            with tf.device(member.cpu):
+                self._mailboxes[member] = _mailbox()
+
+    def ask(self, command: str, arguments: Mapping[Member, Sequence[Any]]) -> list[Any]:
+        self._send(command, arguments)
+        replies = []
+        for member in arguments:
+            with tf.device(member.cpu):
+                replies.append(json.loads(self._mailboxes[member].replies.dequeue().numpy()))
+        return replies
+
+    def _send(self, command: str, arguments: Mapping[Member, Sequence[Any]]) -> None:
+        for member, given in arguments.items():
+            with tf.device(member.cpu):
+                self._mailboxes[member].commands.enqueue([json.dumps([command, *given])])
+
+    def finish(self) -> None:
+        """Let the other tasks exit."""
+        for member in self.peers:
+            with suppress(tf.errors.OpError):  # it may exit before it has answered
+                self._send(FINISH, {member: ()})
+
+    def lost_task(self) -> TaskLostError | None:
+        gone = (member for member, address in self._addresses.items() if not _answers(address, 1))
+        return next((TaskLostError(f"{member} at {self._addresses[member]} is gone") for member in gone), None)
+
+    def watch(self, on_lost: Callable[[TaskLostError], None]) -> None:
+        """A frozen task would hang the chief inside TensorFlow for ever, so a thread has to end the process."""
+        timeout = float(os.environ.get("LAYERWISE_PEER_TIMEOUT_SECONDS", "60"))
+
+        def patrol() -> None:
+            while True:
+                time.sleep(min(timeout / 4, 5))
+                for member, address in self._addresses.items():
+                    if not _answers(address, timeout, patient=True):
+                        on_lost(TaskLostError(f"{member} at {address} has not answered for {timeout:g} seconds"))
+
+        threading.Thread(target=patrol, daemon=True).start()
+
+
+def _answers(address: str, timeout: float, patient: bool = False) -> bool:
+    # A new channel each time, since a channel remembers a name that did not resolve.
+    options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+    with grpc.insecure_channel(address, options) as channel:
+        try:
+            channel.unary_unary("/tensorflow.WorkerService/GetStatus")(b"", timeout=timeout, wait_for_ready=patient)
+        except grpc.RpcError:
+            return False
+    return True

@@ -1,0 +1,142 @@
+"""The two functions that the chief calls: some steps of training, and some of validation."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from layerwise_trainer.engine.feeding import open_queue, step_specs
+from layerwise_trainer.engine.layout import Layout
+from layerwise_trainer.engine.replicas import Replicas
+from layerwise_trainer.engine.stages import compile_template
+from layerwise_trainer.engine.state import State
+from layerwise_trainer.engine.template import trace_training, trace_validation
+from layerwise_trainer.engine.updates import Updates
+from layerwise_trainer.inspection.units import Unit
+from layerwise_trainer.workload import Workload
+
+# The values of keras.optimizers.LossScaleOptimizer.
+FIRST_LOSS_SCALE = 2.0**15
+_GROWTH_STEPS = 2000
+
+
+class Trained(NamedTuple):
+    """What a run of steps gives. It is also the state of the loop over them."""
+
+    loss_sum: Any
+    input_wait_seconds: Any
+    """For each worker."""
+    loss_scale: Any
+    steps_at_scale: Any
+    rate: Any
+
+
+class Steps:
+    def __init__(self, workload: Workload, units: Sequence[Unit], layout: Layout, state: State) -> None:
+        self._workload, self._units, self._layout, self._state = workload, units, layout, state
+        self._updates = Updates(workload.recipe, units, layout, state)
+        # The loop runs on a worker, so that the chief takes no part in a step.
+        self._home = layout.workers[0].cpu
+        self.template = trace_training(workload, units)
+
+    def training(self, queue: str, steps_per_epoch: int) -> Callable[[int, int, float, float, int], Trained]:
+        """A function of the first step, the count of steps, the rate's factor, the loss scale and its age."""
+        layout, recipe = self._layout, self._workload.recipe
+        program, take = compile_template(self.template, layout), self._taker(queue)
+
+        def train(numbers: tf.Tensor) -> tf.Tensor:
+            def body(step: tf.Tensor, so_far: Trained) -> tuple[tf.Tensor, Trained]:
+                feeds, waits = take()
+                replicas = Replicas(program, layout, self._state, feeds, so_far.loss_scale)
+                loss = replicas.total(self.template.totals[0], self._home) + self._updates.penalty()
+                rate = tf.cast(recipe.learning_rate(step, steps_per_epoch), tf.float32) * rate_scale
+                applied = self._updates.apply(replicas.gradients_and_changes(), rate, so_far.loss_scale)
+                scale, age = so_far.loss_scale, so_far.steps_at_scale
+                if recipe.loss_scaling:
+                    grows = age + 1 >= _GROWTH_STEPS
+                    scale = tf.where(applied, tf.where(grows, scale * 2, scale), scale / 2)
+                    age = tf.where(applied & ~grows, age + 1, 0)
+                return step + 1, Trained(so_far.loss_sum + loss, so_far.input_wait_seconds + waits, scale, age, rate)
+
+            with tf.device(self._home):
+                first, count, *floats = tf.unstack(numbers)
+                rate_scale, scale, age = (tf.cast(number, tf.float32) for number in floats)
+                start = Trained(0.0, tf.zeros(len(layout.workers), tf.float64), scale, age, 0.0)
+                stop = tf.cast(first + count, tf.int64)
+                _, end = tf.while_loop(lambda step, _: step < stop, body, (tf.cast(first, tf.int64), start))
+                return _join(end)
+
+        function = _function(train, tf.TensorSpec([5], tf.float64))
+
+        def call(*numbers: float) -> Trained:
+            loss_sum, *waits, scale, age, rate = function(tf.constant(numbers, tf.float64)).numpy().tolist()
+            return Trained(loss_sum, np.array(waits), scale, int(age), rate)
+
+        return call
+
+    def validation(self, queue: str) -> "Validation":
+        metrics = self._workload.recipe.metrics()
+        template = trace_validation(self._workload, self._units, metrics)
+        program, take = compile_template(template, self._layout), self._taker(queue)
+
+        def validate(count: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
+            def body(step: tf.Tensor, sums: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+                replicas = Replicas(program, self._layout, self._state, take()[0], None)
+                totals = [
+                    tf.reshape(replicas.total(t, self._home), old.shape)
+                    for t, old in zip(template.totals, sums, strict=True)
+                ]
+                return step + 1, [old + tf.cast(new, tf.float64) for old, new in zip(sums, totals, strict=True)]
+
+            with tf.device(self._home):
+                zeros = [tf.zeros(shape, tf.float64) for shape in [(), *(v.shape for v in metrics.variables)]]
+                return tf.while_loop(lambda step, _: step < count, body, (0, zeros))[1], self._updates.penalty()
+
+        return Validation(metrics, _function(validate, tf.TensorSpec((), tf.int32)))
+
+    def _taker(self, queue: str) -> Callable[[], tuple[list[list[tf.Tensor]], tf.Tensor]]:
+        """A function that takes one step's element from each worker's queue, and says how long each waited."""
+        specs = step_specs(self._workload, self._layout.micro_batches)
+        dtypes = [spec.dtype for spec in specs]
+        handles = []
+        for worker in self._layout.workers:
+            with tf.device(worker.cpu):
+                handles.append(open_queue(f"{queue}-{worker.number}", dtypes).queue_ref)
+
+        # A function of its own, or else the workers' timestamps would be put in one order across all of them.
+        @tf.function(autograph=False, experimental_attributes={"_noinline": True})
+        def dequeue(handle: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
+            asked = tf.timestamp()
+            with tf.control_dependencies([asked]):
+                element = tf.raw_ops.QueueDequeueV2(handle=handle, component_types=dtypes)
+            for tensor, spec in zip(element, specs, strict=True):
+                tensor.set_shape(spec.shape)
+            with tf.control_dependencies(element):
+                return element, tf.timestamp() - asked
+
+        concrete = dequeue.get_concrete_function(tf.TensorSpec((), tf.resource))
+
+        def take() -> tuple[list[list[tf.Tensor]], tf.Tensor]:
+            taken = []
+            for worker, handle in zip(self._layout.workers, handles, strict=True):
+                with tf.device(worker.cpu):
+                    taken.append(concrete(handle))
+            return [element for element, _ in taken], tf.stack([wait for _, wait in taken])
+
+        return take
+
+
+class Validation(NamedTuple):
+    metrics: Any
+    function: Callable[[int], tuple[list[tf.Tensor], tf.Tensor]]
+    """For a count of steps: the sum of their losses, then what each metric variable gains; and the regularisers."""
+
+
+def _join(structure: Any) -> tf.Tensor:
+    """One tensor, which the chief fetches with one message."""
+    return tf.concat([tf.reshape(tf.cast(tensor, tf.float64), [-1]) for tensor in tf.nest.flatten(structure)], 0)
+
+
+def _function(python_function: Callable[..., Any], spec: tf.TensorSpec) -> Any:
+    return tf.function(python_function, autograph=False).get_concrete_function(spec)

@@ -1,0 +1,1 @@
+"""Tracing a model, and what the trace says about each layer."""

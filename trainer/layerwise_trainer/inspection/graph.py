@@ -1,0 +1,188 @@
+"""From a traced forward pass to the LayerGraph."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from layerwise.api.errors import InputError
+from layerwise.api.graph import Edge, Layer, LayerGraph
+from layerwise.api.job import TrainingJob
+from layerwise_trainer.inspection.costs import Cost, cost_of, size_bytes
+from layerwise_trainer.inspection.forward import Forward, new_graph, placeholder, trace_forward
+from layerwise_trainer.inspection.units import Unit, find_units, read_mark
+from layerwise_trainer.workload import Rows, Workload
+
+# Two, because layers treat an axis of length one specially.
+_ROWS = 2
+
+
+class _Flow(NamedTuple):
+    """A tensor that a unit, or the data, hands on."""
+
+    source: int | None
+    name: str
+    bytes: int
+    gradient: bool
+
+
+def inspect_workload(job: TrainingJob, workload: Workload) -> LayerGraph:
+    model, units = workload.model, find_units(workload.model)
+    _refuse_synchronized_statistics(job, units)
+    # A real example gives lengths to the axes that the signature leaves open.
+    example = next(iter(workload.train.read([Rows(0, 0, 1)])))
+    with new_graph().as_default() as graph:
+        inputs = tf.nest.map_structure(
+            lambda spec, array: placeholder(tf.TensorSpec((_ROWS, *array.shape[1:]), spec.dtype)),
+            workload.signature.inputs,
+            example.inputs,
+        )
+        forward = trace_forward(model, units, inputs, tf.constant(0), training=True)
+    layers = _Analysis(model, units, forward, tf.nest.flatten(inputs), graph).layers()
+    if not any(layer.trainable_bytes for layer in layers):
+        raise InputError("spec.model: the model has no trainable weights")
+    return LayerGraph(
+        parameters=sum(layer.parameters for layer in layers),
+        layers=layers,
+        label_bytes=sum(array.nbytes for array in tf.nest.flatten(example.labels)),
+        optimizer_slots=_optimizer_slots(workload),
+        half_precision=any(unit.layer.compute_dtype in ("float16", "bfloat16") for unit in units),
+        batch_size=workload.batch_size,
+        data_memory_bytes=workload.data_memory_bytes,
+    )
+
+
+class _Analysis:
+    """One pass over the operations, in the order of their making."""
+
+    def __init__(
+        self, model: keras.Model, units: Sequence[Unit], forward: Forward, inputs: list[tf.Tensor], graph: tf.Graph
+    ) -> None:
+        self._variables, self._units, self._forward = model.weights, units, forward
+        self._costs: dict[int, Cost] = defaultdict(Cost)
+        self._inputs: dict[int, dict[_Flow, None]] = defaultdict(dict)
+        self._users: dict[int, set[int | None]] = defaultdict(set)
+        self._looked_up_bytes: dict[int, int] = defaultdict(int)
+        self._read_whole: set[int] = set()
+        self._tables: set[int] = set()
+        self._flows = {t.name: [_Flow(None, t.name, size_bytes(t) // _ROWS, False)] for t in inputs}
+        self._positions = {tensor.name: position for position, tensor in enumerate(forward.weights)}
+        self._trained = {tensor.name for tensor, v in zip(forward.weights, model.weights, strict=True) if v.trainable}
+        for operation in graph.get_operations():
+            self._visit(operation)
+
+    def _visit(self, operation: tf.Operation) -> None:
+        mark = read_mark(operation.name)
+        unit = mark[0] if mark else None
+        for slot, tensor in enumerate(operation.inputs):
+            if (position := self._positions.get(tensor.name)) is not None:
+                self._users[position].add(unit)
+                if slot == 0 and is_lookup(operation):
+                    self._looked_up_bytes[position] += size_bytes(operation.outputs[0]) // _ROWS
+                else:
+                    self._read_whole.add(position)
+            elif tensor.dtype == tf.resource and unit is not None:
+                self._tables.add(unit)
+        if any(tensor.name in self._trained for tensor in operation.inputs):
+            self._trained.update(tensor.name for tensor in operation.outputs if not tensor.dtype.is_integer)
+        flows = list(dict.fromkeys(flow for tensor in operation.inputs for flow in self._flows.get(tensor.name, ())))
+        if not flows:
+            return  # the same for every example
+        if unit is not None:
+            self._costs[unit] = self._costs[unit].plus(cost_of(operation))
+            self._inputs[unit].update((flow, None) for flow in flows if flow.source != unit)
+        sources = {unit} if unit is not None else {flow.source for flow in flows}
+        for tensor in operation.outputs:
+            # Between layers, an operation with one source runs beside it, and its result is what travels.
+            own = _Flow(next(iter(sources)), tensor.name, size_bytes(tensor) // _ROWS, tensor.name in self._trained)
+            self._flows[tensor.name] = [own] if len(sources) == 1 else flows
+
+    def layers(self) -> list[Layer]:
+        outputs: dict[int, list[tf.Tensor]] = {}
+        for number, returned in self._forward.calls:
+            outputs.setdefault(number, []).extend(_tensors(returned))
+        idle = [number for number, unit in enumerate(self._units) if number not in outputs and unit.weights]
+        final = {flow.source for t in _tensors(self._forward.outputs) for flow in self._flows.get(t.name, ())}
+        groups = self._groups()
+        return [self._layer(n, outputs.get(n, []), groups.get(n), n in final) for n in [*outputs, *idle]]
+
+    def _layer(self, number: int, outputs: list[tf.Tensor], group: str | None, is_output: bool) -> Layer:
+        unit, cost = self._units[number], self._costs[number]
+        sizes = {position: size_bytes(self._forward.weights[position]) for position in unit.weights}
+        gathered = bool(sizes) and all(p in self._looked_up_bytes and p not in self._read_whole for p in sizes)
+        edges = [
+            Edge(source=None if source is None else self._units[source].name, bytes=size, gradient=gradient)
+            for source, _, size, gradient in self._inputs[number]
+        ]
+        return Layer(
+            name=unit.name,
+            kind=type(unit.layer).__name__,
+            output_shape=list(outputs[0].shape[1:]) if outputs and outputs[0].shape.rank else [],
+            parameters=sum(math.prod(self._variables[position].shape) for position in sizes),
+            weight_bytes=sum(sizes.values()),
+            trainable_bytes=sum(size for position, size in sizes.items() if self._variables[position].trainable),
+            lookup_bytes=sum(self._looked_up_bytes[position] for position in sizes) if gathered else None,
+            forward_macs=cost.macs // _ROWS,
+            other_operations=cost.elements // _ROWS,
+            input_bytes=sum(edge.bytes for edge in edges),
+            output_bytes=sum(map(size_bytes, outputs)) // _ROWS,
+            activation_bytes=cost.made_bytes // _ROWS,
+            inputs=edges,
+            group=group,
+            not_hostable=self._not_hostable(number),
+            batch_statistics=any(position in self._forward.assigned for position in sizes),
+            is_output=is_output,
+        )
+
+    def _not_hostable(self, number: int) -> str | None:
+        unit = self._units[number]
+        if unit.is_model:
+            return "it is the model's own code"
+        if number in self._tables:
+            return "its lookup table stays on the chief"
+        if any(None in self._users[position] for position in unit.weights):
+            return "the model's own code uses its weights"
+        return None
+
+    def _groups(self) -> dict[int, str]:
+        """Units that touch the same weight, named for the first of them."""
+        members: dict[int, set[int]] = {}
+        for number, unit in enumerate(self._units):
+            users = {number} | {user for p in unit.weights for user in self._users[p] if user is not None}
+            if len(users) > 1:
+                joined = users.union(*(members.get(user, ()) for user in users))
+                members |= dict.fromkeys(joined, joined)
+        return {number: self._units[min(group)].name for number, group in members.items()}
+
+
+def is_lookup(operation: tf.Operation) -> bool:
+    """Whether the operation gathers whole rows of its first input."""
+    return bool(
+        operation.type == "GatherV2"
+        and operation.get_attr("batch_dims") == 0
+        and tf.get_static_value(operation.inputs[2]) == 0
+    )
+
+
+def _tensors(structure: Any) -> list[tf.Tensor]:
+    return [item for item in tf.nest.flatten(structure) if isinstance(item, tf.Tensor)]
+
+
+def _optimizer_slots(workload: Workload) -> float:
+    optimizer, side = workload.recipe.optimizer(), 64
+    optimizer.build([keras.Variable("zeros", shape=(side, side), dtype="float32")])
+    return round(sum(math.prod(variable.shape) for variable in optimizer.variables) / side**2, 2)  # type: ignore[no-any-return]
+
+
+def _refuse_synchronized_statistics(job: TrainingJob, units: Sequence[Unit]) -> None:
+    if job.spec.workers is not None and job.spec.workers.replicas == 1:
+        return
+    for unit in units:
+        if any(getattr(layer, "synchronized", False) and layer.trainable for layer in unit.layer._flatten_layers()):
+            raise InputError(
+                f"spec.model: layer {unit.name} asks for synchronized batch statistics, but each worker sees only its"
+                " own share; set synchronized=False, or spec.workers.replicas: 1"
+            )

@@ -1,0 +1,40 @@
+"""Importing TensorFlow with the settings that must be in place first."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+def load_tensorflow(*, cores: float | None = None, logical_devices: int = 1) -> None:
+    """Start TensorFlow quietly, with thread pools for `cores`. The environment has the last word."""
+    threads = math.ceil(cores or os.cpu_count() or 1)
+    if hasattr(os, "sched_getaffinity"):
+        threads = min(threads, len(os.sched_getaffinity(0)))
+    threads = int(os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(threads)))
+    # With one thread, an operation that blocks would stop its whole task.
+    os.environ.setdefault("TF_NUM_INTEROP_THREADS", str(max(2, min(threads, 8))))
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    # Streaming lets a step overtake an earlier remote assignment, such as a restore, and read the old value.
+    os.environ["TF_ENABLE_EAGER_CLIENT_STREAMING_ENQUEUE"] = "false"
+    with _without_stderr():
+        import tensorflow as tf
+
+        if logical_devices > 1:
+            cpu = tf.config.list_physical_devices("CPU")[0]
+            tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * logical_devices)
+
+
+@contextmanager
+def _without_stderr() -> Iterator[None]:
+    """TensorFlow's static initializers print notices before they read any log level."""
+    saved, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 2)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+        os.close(nowhere)

@@ -1,0 +1,1 @@
+"""Per-layer times, from TensorFlow's profiler."""

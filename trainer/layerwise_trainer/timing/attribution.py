@@ -1,0 +1,74 @@
+"""Crediting operations' times to layers, and averaging the sampled steps."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
+
+import tensorflow as tf
+
+from layerwise.api.report import LayerTiming
+from layerwise_trainer.inspection.costs import is_product
+from layerwise_trainer.inspection.units import Phase, read_mark
+from layerwise_trainer.timing.trace import OperationTime
+
+Credit = tuple[int, Phase] | None
+"""A unit and a phase, or None for work that belongs to no layer."""
+
+Sample = Mapping[Credit, float]
+
+# Recent samples only, so that a task that turns slow is seen.
+KEPT_SAMPLES = 10
+
+
+def credit(times: Iterable[OperationTime], graph: tf.Graph) -> Sample:
+    """Sum the times of the operations of `graph`, and of those made from them, by layer and phase."""
+    seconds: dict[Credit, float] = defaultdict(float)
+    for name, kind, time in times:
+        seconds[read_mark(_fused_product(name, graph) if is_product(kind) else name)] += time
+    return seconds
+
+
+def _fused_product(name: str, graph: tf.Graph) -> str:
+    """A fusion is named for its last operation, such as a later layer's ReLU, but its time is the product's."""
+    try:
+        upstream = deque([graph.get_operation_by_name(name)])
+    except (KeyError, ValueError):
+        return name
+    for _ in range(32):
+        if not upstream:
+            break
+        operation = upstream.popleft()
+        if is_product(operation.type):
+            return str(operation.name)
+        upstream.extend(tensor.op for tensor in operation.inputs)
+    return name
+
+
+def mean(samples: Sequence[Sample]) -> Sample:
+    total: dict[Credit, float] = defaultdict(float)
+    for sample in samples:
+        for key, seconds in sample.items():
+            total[key] += seconds / len(samples)
+    return total
+
+
+def layer_timings(names: Mapping[int, str], tasks: Iterable[Sample]) -> list[LayerTiming]:
+    """Each layer's mean time over the tasks that ran it."""
+    seconds: dict[Credit, float] = defaultdict(float)
+    runners: Counter[Credit] = Counter()
+    for task in tasks:
+        runners.update(task.keys())
+        for key, time in task.items():
+            seconds[key] += time
+
+    def of(unit: int, phase: Phase) -> float:
+        return round(seconds[unit, phase] / max(runners[unit, phase], 1), 9)
+
+    return [
+        LayerTiming(
+            name=name,
+            forward_seconds=of(unit, "forward"),
+            backward_seconds=of(unit, "backward"),
+            update_seconds=of(unit, "update"),
+        )
+        for unit, name in names.items()
+    ]
