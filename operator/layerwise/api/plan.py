@@ -1,6 +1,6 @@
 """The Plan: which task runs on what, and where each layer goes."""
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from layerwise.api.base import Document, Mode, Role, Versioned
 
@@ -23,8 +23,14 @@ class Task(Document):
     gpu: TaskGpu | None = None
     node_labels: dict[str, str] = {}
     """Hardware labels that steer the pod to a node like `node`."""
+    tolerations: list[str] = []
+    """Keys of the GPU taints on `node`, which the pod must tolerate."""
     batch_share: NonNegativeInt = 0
     """A worker's rows of each global batch."""
+    busy_seconds: float = 0
+    """Predicted work in one step."""
+    gpu_memory_bytes: NonNegativeInt = 0
+    """Predicted peak memory on its GPU."""
 
 
 class LayerPlacement(Document):
@@ -37,6 +43,8 @@ class LayerPlacement(Document):
     """Forward, backward and update in one step, on the mean task that runs the layer."""
     wire_bytes: NonNegativeInt = 0
     """Bytes that the layer puts on the network in one step, over all tasks."""
+    cut_bytes: NonNegativeInt = 0
+    """The part of `wireBytes` that is its inputs, and their gradients, travelling from or to another task."""
 
 
 class Prediction(Document):
@@ -44,6 +52,20 @@ class Prediction(Document):
     wire_bytes: NonNegativeInt
     """Bytes on the network in one step, over all tasks."""
     bottleneck: str = ""
+    all_reduce_seconds: float | None = None
+    """A step on the same workers with equal shares and every layer under AllReduce. Null if that does not fit."""
+    parameter_server_seconds: float | None = None
+    """The same under ParameterServer, with one server added if the plan has none."""
+    measured: bool = False
+    """Whether measured times stand behind the figures, rather than labels alone."""
+    proven_best: bool = False
+    """Whether the search ruled out every other plan, rather than running out of its budget."""
+
+
+class MeasuredNode(Document):
+    slowness: PositiveFloat = 1
+    """Its time for the same work, beside a typical node with the same labels."""
+    link_mbps: PositiveFloat | None = None
 
 
 class Plan(Versioned):
@@ -52,6 +74,10 @@ class Plan(Versioned):
     layers: list[LayerPlacement]
     micro_batches: PositiveInt = 1
     predicted: Prediction
+    notes: list[str] = []
+    """What the planner had to assume."""
+    measured_nodes: dict[str, MeasuredNode] = {}
+    """What earlier runs showed. It passes from plan to plan, so that a slow node is not tried twice."""
 
     def tasks_of(self, role: Role) -> list[Task]:
         return sorted((task for task in self.tasks if task.role == role), key=lambda task: task.index)

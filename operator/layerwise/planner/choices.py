@@ -1,0 +1,126 @@
+"""What may be chosen for each layer, given the model's legal cuts and `spec.placement`.
+
+A unit is a layer, or a group of layers that share weights. An assignment is an integer array with one code per unit.
+"""
+
+import difflib
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerwise.api.base import Mode
+from layerwise.api.errors import InputError
+from layerwise.api.graph import LayerGraph
+from layerwise.api.placement import Override, PlacementSpec
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
+Codes = NDArray[np.int16]
+
+MODES: tuple[Mode, ...] = ("AllReduce", "ParameterServer", "Hosted")
+ALL_REDUCE, PARAMETER_SERVER, HOSTED = range(3)
+UNDECIDED = -1
+
+
+def code_of(mode: int, server: int) -> int:
+    """0 is AllReduce; then each server has two codes, ParameterServer and Hosted."""
+    return 0 if mode == ALL_REDUCE else mode + 2 * server
+
+
+def mode_of(codes: Codes) -> Codes:
+    return np.where(codes > 0, 2 - (codes & 1), codes)
+
+
+def server_of(codes: Codes) -> Codes:
+    """-1 under AllReduce."""
+    return (codes - 1) >> 1
+
+
+@dataclass(frozen=True)
+class Choices:
+    unit_of: Ints
+    """By layer."""
+    allowed: Bools
+    """By unit and mode. A unit without weights has only two: AllReduce stands for running on the workers."""
+    pinned: Ints
+    """The server that an override gives each unit, or -1."""
+    overrides: dict[int, Override]
+    """By unit."""
+    fewest_servers: int
+
+    def codes(self, unit: int, servers: int) -> list[int]:
+        holders = range(servers) if self.pinned[unit] < 0 else [int(self.pinned[unit])]
+        served = [code_of(mode, server) for server in holders for mode in (1, 2) if self.allowed[unit, mode]]
+        return [0, *served] if self.allowed[unit, ALL_REDUCE] else served
+
+    def permit(self, codes: Codes) -> Bools:
+        """For each cell of some assignments, whether its unit may have that code."""
+        in_mode: Bools = self.allowed[np.arange(codes.shape[-1]), mode_of(codes)]
+        on_server: Bools = (self.pinned < 0) | (server_of(codes) == self.pinned)
+        return in_mode & on_server
+
+
+def read_choices(graph: LayerGraph, placement: PlacementSpec, servers: int | None) -> Choices:
+    """`servers` is `parameterServers.replicas`."""
+    if not graph.layers:
+        raise InputError("the model has no layers")
+    index_of = {layer.name: index for index, layer in enumerate(graph.layers)}
+    if len(index_of) < len(graph.layers):
+        twice = next(layer.name for index, layer in enumerate(graph.layers) if index_of[layer.name] != index)
+        raise InputError(f"the graph has two layers named {twice!r}")
+    units: dict[object, int] = {}
+    unit_of = [units.setdefault(layer.group or index, len(units)) for index, layer in enumerate(graph.layers)]
+    has_weights = np.bincount(unit_of, [layer.weight_bytes for layer in graph.layers]) > 0
+    unhostable = {unit: layer for unit, layer in zip(unit_of, graph.layers, strict=True) if layer.not_hostable}
+
+    allowed = np.ones((len(units), len(MODES)), dtype=bool)
+    allowed[list(unhostable), HOSTED] = False
+    if placement.strategy != "Auto":
+        allowed[:] = [mode == placement.strategy for mode in MODES]
+    pinned = np.full(len(units), -1)
+    overrides: dict[int, Override] = {}
+    for position, override in enumerate(placement.overrides):
+        where = f"spec.placement.overrides[{position}]"
+        if override.layer not in index_of:
+            close = difflib.get_close_matches(override.layer, index_of, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else "`layerwise inspect` lists the names"
+            raise InputError(f"{where}: the model has no layer {override.layer!r} ({hint})")
+        unit = unit_of[index_of[override.layer]]
+        if override.mode == "Hosted" and unit in unhostable:
+            layer = unhostable[unit]
+            through = "" if layer.name == override.layer else f" shares weights with {layer.name!r}, which"
+            raise InputError(f"{where}: {override.layer!r}{through} cannot be Hosted: {layer.not_hostable}")
+        _check_server(override, where, servers, has_weights=bool(has_weights[unit]))
+        if earlier := overrides.get(unit):
+            _check_agreement(override, earlier, where)
+        if earlier is None or override.server is not None:
+            overrides[unit] = override
+        allowed[unit] = [mode == override.mode for mode in MODES]
+        pinned[unit] = -1 if (server := overrides[unit].server) is None else server
+
+    allowed[~has_weights, ALL_REDUCE] |= allowed[~has_weights, PARAMETER_SERVER]
+    allowed[~has_weights, PARAMETER_SERVER] = False
+    pinned[allowed[:, ALL_REDUCE]] = -1
+    fewest = max(int(pinned.max()) + 1, int(not allowed[:, ALL_REDUCE].all()))
+    if servers == 0 and fewest:
+        raise InputError("spec.placement.strategy: ParameterServer needs a server, but parameterServers.replicas is 0")
+    return Choices(np.array(unit_of), allowed, pinned, overrides, fewest)
+
+
+def _check_server(override: Override, where: str, servers: int | None, *, has_weights: bool) -> None:
+    if override.mode == "AllReduce":
+        if override.server is not None:
+            raise InputError(f"{where}: under AllReduce {override.layer!r} has no server; leave out `server`")
+    elif servers == 0 and (has_weights or override.mode == "Hosted"):
+        raise InputError(f"{where}: {override.mode} needs a server, but parameterServers.replicas is 0")
+    elif override.server is not None and override.server >= (servers or 1024):
+        last = (servers or 1024) - 1
+        raise InputError(f"{where}: there is no server {override.server}; they are numbered from 0 to {last}")
+
+
+def _check_agreement(override: Override, earlier: Override, where: str) -> None:
+    if override.mode != earlier.mode or len({override.server, earlier.server} - {None}) > 1:
+        subject = "is named twice" if override.layer == earlier.layer else f"shares weights with {earlier.layer!r}"
+        raise InputError(f"{where}: {override.layer!r} {subject}, so both need the same mode and server")

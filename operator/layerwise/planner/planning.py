@@ -1,0 +1,218 @@
+"""From a job, its graph and the nodes to a Plan."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from layerwise.api.base import Role
+from layerwise.api.errors import InputError
+from layerwise.api.graph import LayerGraph
+from layerwise.api.job import TrainingJob
+from layerwise.api.placement import PlacementSpec
+from layerwise.api.plan import Plan, Task
+from layerwise.planner.choices import MODES, Codes, code_of, read_choices
+from layerwise.planner.cluster import Cluster, Kind, NoFitError, Seat, Team
+from layerwise.planner.demands import Demand, read_demands
+from layerwise.planner.devices import is_gpu_resource
+from layerwise.planner.explain import explain_miss
+from layerwise.planner.layout import Layout, chief_memory, lay_out
+from layerwise.planner.loads import Model
+from layerwise.planner.nodes import Node, read_node
+from layerwise.planner.outcome import Outcome
+from layerwise.planner.profile import NO_LESSONS, Lessons, Profile, check_profile, learn
+from layerwise.planner.search import Candidate, Problem, Search
+from layerwise.planner.writing import write_plan
+
+_MOST_CHOSEN_TASKS = 64
+_MICRO_BATCHES = (1, 2, 4)
+_TRIM_TOLERANCE = 1.03
+
+
+def make_plan(
+    job: TrainingJob,
+    graph: LayerGraph,
+    nodes: Sequence[Node],
+    *,
+    profile: Profile | None = None,
+    bound: Sequence[Task] | None = None,
+) -> Plan:
+    """The best plan for these nodes. `bound` is an earlier plan's tasks, with the nodes that their pods came to.
+
+    Raises InputError for a job that can never work, and NoFitError where other nodes could run it.
+    """
+    problem = pose(job, graph, nodes, profile, bound)
+    search = Search(problem)
+    search.run(_bound_layout(problem, bound) if bound else None)
+    if search.best is None:
+        fewest: dict[Role, int] = {"chief": 1} | {role: counts.start for role, counts in problem.counts.items()}
+        miss = search.nearest_miss
+        raise NoFitError(
+            f"no plan fits: {explain_miss(problem, miss) if miss else problem.cluster.why_no_team(fewest)}"
+        )
+    best = search.best if bound else _settle(problem, search.best)
+    loads = problem.model.loads(best.codes[None], len(best.scorer.layout.servers))
+    scorer = problem.scorer(best.scorer.layout, best.micro_batches)
+    outcome = Outcome(problem, scorer, best.codes, scorer.shares(loads, best.seconds))
+    return write_plan(outcome, job.spec.placement, measured=bool(profile and profile.has_timings), proven=search.proven)
+
+
+def provisional_plan(job: TrainingJob, graph: LayerGraph) -> Plan:
+    """Tasks without nodes, whose Pending pods make an autoscaler act. Counts left open are the smallest possible."""
+    problem = pose(job, graph, [])
+    tasks = [
+        Task(role="chief", index=0, node="chief", cores=problem.cluster.demands["chief"].requests.get("cpu") or 0.1)
+    ]
+    for role, counts in problem.counts.items():
+        requests = problem.cluster.demands[role].requests
+        gpus = [{"resource": name} for name, units in requests.items() if units and is_gpu_resource(name)]
+        fields = {"role": role, "cores": requests.get("cpu") or 1, "gpu": gpus[0] if gpus else None}
+        tasks += [Task.model_validate(fields | {"index": n, "node": f"{role}-{n}"}) for n in range(counts.start)]
+    plan = make_plan(job, graph, [_stand_in(task) for task in tasks], bound=tasks)
+    tasks = [
+        task.model_copy(update={"node": None, "tolerations": [task.gpu.resource] if task.gpu else []})
+        for task in plan.tasks
+    ]
+    return plan.model_copy(update={"tasks": tasks, "notes": ["No node fits yet, so the figures are guesses."]})
+
+
+def predict(job: TrainingJob, graph: LayerGraph, nodes: Sequence[Node], plan: Plan, profile: Profile | None) -> float:
+    """The step time of a given plan, such as the one that is running. Infinite if it does not fit."""
+    return _replay(plan, graph, nodes, read_demands(job), _lessons(job, graph, nodes, profile)).seconds
+
+
+def pose(
+    job: TrainingJob,
+    graph: LayerGraph,
+    nodes: Sequence[Node],
+    profile: Profile | None = None,
+    bound: Sequence[Task] | None = None,
+) -> Problem:
+    """The search's whole input, with everything checked that does not depend on the nodes."""
+    demands, placement = read_demands(job), job.spec.placement
+    batch = graph.batch_size if job.spec.training.batch_size == "auto" else job.spec.training.batch_size
+    if batch is None:
+        raise InputError("spec.training.batchSize is auto, but the graph does not say what that came to: inspect again")
+    workers, servers = demands["worker"].replicas, demands["ps"].replicas
+    if bound:
+        workers, servers = (sum(task.role == role for task in bound) for role in ("worker", "ps"))
+        nodes = _with_room_for(bound, nodes)
+    if workers == 0:
+        raise InputError("spec.workers.replicas: a model needs at least one worker")
+    if (workers or 1) * (placement.micro_batches or 1) > batch:
+        each = f" in each of {placement.micro_batches} micro-batches" if placement.micro_batches else ""
+        raise InputError(f"spec.training.batchSize: {batch} is too small to give {workers or 1} workers a row{each}")
+
+    choices = read_choices(graph, placement, servers)
+    most_servers = min(_MOST_CHOSEN_TASKS, max(1, int(choices.allowed[:, 1:].any(axis=1).sum())))
+    most_servers = max(choices.fewest_servers, most_servers * bool(choices.allowed[:, 1:].any()))
+    most_workers = min(_MOST_CHOSEN_TASKS, batch // (placement.micro_batches or 1))
+    counts: dict[Role, range] = {
+        "worker": range(workers or 1, (workers or most_workers) + 1),
+        "ps": range(choices.fewest_servers, most_servers + 1) if servers is None else range(servers, servers + 1),
+    }
+    whole = any(layer.batch_statistics for layer in graph.layers)
+    micro_batches = (placement.micro_batches,) if placement.micro_batches else (1,) if whole else _MICRO_BATCHES
+    lessons = _lessons(job, graph, nodes, profile)
+    cluster = Cluster(nodes, demands, lessons.nodes, chief_memory(graph))
+    return Problem(Model(graph, choices, lessons.factors), cluster, batch, counts, micro_batches)
+
+
+def _with_room_for(tasks: Sequence[Task], nodes: Sequence[Node]) -> list[Node]:
+    """The tasks' nodes, with at least what their pods asked for: the scheduler has had the last word."""
+    by_name = {node.name: node for node in nodes}
+    roomy = []
+    for name in dict.fromkeys(task.node for task in tasks):
+        if name not in by_name:
+            raise NoFitError(f"a task is bound to the node {name}, which is not among the nodes")
+        node, here = by_name[name], [task for task in tasks if task.node == name]
+        asked = {"cpu": sum(task.cores for task in here), "memory": sum(task.memory_bytes for task in here)}
+        roomy.append(replace(node, free={**node.free, **{k: max(v, node.free.get(k, 0)) for k, v in asked.items()}}))
+    return roomy
+
+
+def _bound_layout(problem: Problem, tasks: Sequence[Task]) -> Layout:
+    cluster = problem.cluster
+    kinds: dict[str | None, Kind] = {node.name: cluster.kind_of(node) for node in cluster.nodes}
+    seats: dict[Role, list[Seat]] = {"chief": [], "worker": [], "ps": []}
+    for task in sorted(tasks, key=lambda task: task.index):
+        kind = kinds[task.node]
+        pools = [pool for pool in kind.like.gpus if task.gpu and pool.resource == task.gpu.resource]
+        if task.gpu and not pools:
+            raise NoFitError(f"{task.role} {task.index} is bound to {task.node}, which has no {task.gpu.resource}")
+        seats[task.role].append(Seat(kind, 0, pools[0] if pools else None, task.cores))
+    return lay_out(cluster, problem.model.graph, Team(tuple(seats["worker"]), tuple(seats["ps"])), seats["chief"][0])
+
+
+def _stand_in(task: Task) -> Node:
+    """A node that is just what a task asks for, and has any amount of memory."""
+    allocatable = {"cpu": task.cores, "memory": "1Pi"} | ({task.gpu.resource: 1} if task.gpu else {})
+    labels = {"layerwise.dev/gpu-memory-mib": "1000000G"}
+    if task.gpu:
+        labels |= {"layerwise.dev/gpu-resource": task.gpu.resource, "layerwise.dev/gpu-model": task.gpu.model or ""}
+    node = read_node({"metadata": {"name": task.node, "labels": labels}, "status": {"allocatable": allocatable}})
+    return replace(node, labels={})
+
+
+def _settle(problem: Problem, best: Candidate) -> Candidate:
+    """Hands back the cores that add little, and brings the chief to a node that the job already uses."""
+    layout, graph = best.scorer.layout, problem.model.graph
+    if layout.shared_cores:
+        return best
+    loads = problem.model.loads(best.codes[None], len(layout.servers))
+    allowed = best.seconds * _TRIM_TOLERANCE
+
+    def attempt(chief: Seat, most_cores: Mapping[Role, float]) -> bool:
+        nonlocal best
+        scorer = problem.scorer(lay_out(problem.cluster, graph, layout.team, chief, most_cores), best.micro_batches)
+        if found := scorer.fastest(loads, allowed):
+            best = best._replace(scorer=scorer, seconds=found.seconds)
+        return found is not None
+
+    most: dict[Role, float] = {}
+    roles: tuple[Role, ...] = ("ps", "worker")
+    for role in roles:
+        for cores in (1, 2, 4, 8, 16, 32, 64):
+            if cores >= max(layout.cores[role], default=0):
+                break
+            if attempt(layout.chief, {**most, role: cores}):
+                most[role] = cores
+                break
+    used = layout.team.claims()
+    if layout.chief.site not in used:
+        any(attempt(seat, most) for seat in problem.cluster.chief_seats(layout.team)[1:4])
+    return best
+
+
+def _lessons(job: TrainingJob, graph: LayerGraph, nodes: Sequence[Node], profile: Profile | None) -> Lessons:
+    if profile is None:
+        return NO_LESSONS
+    check_profile(profile, graph)
+    if not profile.has_timings:
+        return Lessons(None, profile.plan.measured_nodes)
+    return learn(profile, graph, *_replay(profile.plan, graph, nodes, read_demands(job), NO_LESSONS).layer_seconds())
+
+
+def _replay(
+    plan: Plan, graph: LayerGraph, nodes: Sequence[Node], demands: Mapping[Role, Demand], lessons: Lessons
+) -> Outcome:
+    """A finished plan under the cost model. A node that is gone, or was another machine, is taken to be ordinary."""
+    known = {node.name: node for node in nodes}
+    tasks, used = [], {}
+    for task in plan.tasks:
+        node = known.get(task.node or "")
+        if node is None or (task.gpu and task.gpu.resource not in (pool.resource for pool in node.gpus)):
+            task = task.model_copy(update={"node": f"{task.role} {task.index}"})
+            node = _stand_in(task)
+        tasks.append(task)
+        used[node.name] = node
+    choices = read_choices(graph, PlacementSpec(), None)
+    placed = {layer.name: layer for layer in plan.layers}
+    codes: Codes = np.zeros(len(choices.allowed), dtype=np.int16)
+    for layer, unit in zip(graph.layers, choices.unit_of, strict=True):
+        if (server := placed[layer.name].server) is not None:
+            codes[unit] = code_of(MODES.index(placed[layer.name].mode), server)
+    shares = [task.batch_share for task in plan.tasks_of("worker")]
+    cluster = Cluster(_with_room_for(tasks, list(used.values())), demands, lessons.nodes, chief_memory(graph))
+    problem = Problem(Model(graph, choices, lessons.factors), cluster, sum(shares), {}, (plan.micro_batches,))
+    return Outcome(problem, problem.scorer(_bound_layout(problem, tasks), plan.micro_batches), codes, shares)

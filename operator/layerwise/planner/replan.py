@@ -1,0 +1,38 @@
+"""Whether a running job should move to another plan."""
+
+from collections.abc import Sequence
+
+from layerwise.api.graph import LayerGraph
+from layerwise.api.job import TrainingJob
+from layerwise.api.plan import Plan
+from layerwise.planner.cluster import NoFitError
+from layerwise.planner.nodes import Node
+from layerwise.planner.planning import make_plan, predict
+from layerwise.planner.profile import Profile
+
+_FEWEST_SAMPLES = 3
+_LEAST_GAIN = 0.15
+"""Of the step time. It is above the cost model's error, so that noise moves no job."""
+_REPAYMENTS = 3
+
+
+def better_plan(
+    job: TrainingJob, graph: LayerGraph, nodes: Sequence[Node], profile: Profile, restart_seconds: float = 60
+) -> Plan | None:
+    """A plan that saves several times what a restart costs. `nodes` count the job's own pods as gone."""
+    report = profile.report
+    if not (job.spec.placement.replan and profile.has_timings and report.sampled_steps >= _FEWEST_SAMPLES):
+        return None
+    if not (report.step_seconds and report.total_steps):
+        return None
+    remaining_seconds = (report.total_steps - report.steps) * report.step_seconds
+    if remaining_seconds <= _REPAYMENTS * restart_seconds:
+        return None
+    try:
+        plan = make_plan(job, graph, nodes, profile=profile)
+    except NoFitError:
+        return None
+    # Against the running plan's prediction too: time that the model cannot explain, such as slow input, would remain.
+    current = min(report.step_seconds, predict(job, graph, nodes, profile.plan, profile))
+    gain = (current - plan.predicted.step_seconds) / report.step_seconds
+    return plan if gain >= _LEAST_GAIN and gain * remaining_seconds > _REPAYMENTS * restart_seconds else None

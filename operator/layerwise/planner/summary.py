@@ -1,0 +1,108 @@
+"""A Plan condensed for reading, on a terminal or a page."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from layerwise.api.base import Mode
+from layerwise.api.plan import LayerPlacement, Plan, Task
+from layerwise.planner.quantities import counted, show_bytes, show_memory, show_seconds
+
+
+class TaskGroup(NamedTuple):
+    """Neighbouring tasks that differ only in their node."""
+
+    name: str
+    nodes: str
+    hardware: str
+    first: Task
+
+
+class LayerSpan(NamedTuple):
+    """One layer, or several neighbours in the same place."""
+
+    name: str
+    mode: Mode
+    place: str
+    seconds: float
+    wire_bytes: int
+    reason: str
+
+
+def headline(plan: Plan) -> str:
+    predicted, rows = plan.predicted, sum(task.batch_share for task in plan.tasks)
+    parts = f" in {plan.micro_batches} micro-batches" if plan.micro_batches > 1 else ""
+    rate = f" ({rows / predicted.step_seconds:,.0f} examples/s)" if predicted.step_seconds > 0 else ""
+    return (
+        f"Predicted from {'measured times' if predicted.measured else 'labels'}: {show_seconds(predicted.step_seconds)} "
+        f"a step{parts}{rate}, with {show_bytes(predicted.wire_bytes)} sent between tasks."
+    )
+
+
+def comparisons(plan: Plan) -> list[str]:
+    predicted = plan.predicted
+    plain = {"parameter-server": predicted.parameter_server_seconds, "all-reduce": predicted.all_reduce_seconds}
+    return [
+        f"Plain {name} training would not fit."
+        if seconds is None
+        else f"Plain {name} training would take {show_seconds(seconds)}: a gain of {seconds / predicted.step_seconds:.1f}x."
+        for name, seconds in plain.items()
+        if predicted.step_seconds > 0
+    ]
+
+
+def place_of(layer: LayerPlacement) -> str:
+    return layer.mode if layer.server is None else f"{layer.mode} ps {layer.server}"
+
+
+def hardware_of(task: Task) -> str:
+    cores = counted(round(task.cores, 2), "core")
+    if task.gpu is None:
+        return cores
+    return f"{task.gpu.model or task.gpu.resource} ({show_memory(task.gpu_memory_bytes)} used), {cores}"
+
+
+def task_groups(plan: Plan) -> list[TaskGroup]:
+    groups = []
+    for (role, hardware, *_), same in groupby(
+        plan.tasks, lambda t: (t.role, hardware_of(t), t.memory_bytes, t.batch_share)
+    ):
+        tasks = list(same)
+        for part in [tasks] if len(tasks) > 3 else [[task] for task in tasks]:
+            names = list(dict.fromkeys(task.node or "none yet" for task in part))
+            indexes = f"{part[0].index}-{part[-1].index}" if part[1:] else part[0].index
+            nodes = names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
+            groups.append(TaskGroup(role if role == "chief" else f"{role} {indexes}", nodes, hardware, part[0]))
+    return groups
+
+
+def layer_spans(plan: Plan, most: int) -> list[LayerSpan]:
+    """Every layer if there are at most `most`. Otherwise the weightiest stand alone, and runs of the rest merge."""
+    layers = plan.layers
+    total_seconds = sum(layer.predicted_seconds for layer in layers) or 1
+
+    def weight(index: int) -> float:
+        layer = layers[index]
+        return layer.predicted_seconds / total_seconds + layer.wire_bytes / (plan.predicted.wire_bytes or 1)
+
+    alone = set(sorted(range(len(layers)), key=weight, reverse=True)[: most if len(layers) <= most else most // 3])
+
+    def run_of(index: int) -> tuple[int, str]:
+        layer = layers[index]
+        return index if index in alone else -1, place_of(layer) if layer.mode == "Hosted" else "workers"
+
+    return [_span([layers[index] for index in run]) for _, run in groupby(range(len(layers)), run_of)]
+
+
+def _span(layers: Sequence[LayerPlacement]) -> LayerSpan:
+    lead = max(layers, key=lambda layer: (layer.wire_bytes, layer.predicted_seconds))
+    modes = dict.fromkeys(layer.mode for layer in layers)
+    places = {place_of(layer) for layer in layers}
+    return LayerSpan(
+        name=f"{layers[0].name} and {len(layers) - 1} more" if layers[1:] else lead.name,
+        mode=lead.mode,
+        place=place_of(lead) if len(places) == 1 else ", ".join(modes),
+        seconds=sum(layer.predicted_seconds for layer in layers),
+        wire_bytes=sum(layer.wire_bytes for layer in layers),
+        reason=f"{lead.name}: {lead.reason}" if layers[1:] else lead.reason,
+    )
