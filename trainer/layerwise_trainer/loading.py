@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from layerwise.api.data import DataSpec
+from layerwise.api.ensemble import VOTED_PERCEPTRON
 from layerwise.api.errors import InputError
 from layerwise.api.job import JobSpec, TrainingJob
 from layerwise_trainer.data import synthetic
@@ -19,6 +20,7 @@ from layerwise_trainer.data.order import Selection
 from layerwise_trainer.data.preprocessing import FILE_NAME, InputPlan, OutputPlan, Preprocessing
 from layerwise_trainer.data.source import Sources
 from layerwise_trainer.data.split import Feed, FittedSplit, Part, color_meter, divide, weight_shapes
+from layerwise_trainer.ensemble.workload import adapt
 from layerwise_trainer.files import replacing
 from layerwise_trainer.models.building import all_layers, apply_fine_tuning, build_model
 from layerwise_trainer.models.builtin import find_builtin
@@ -51,13 +53,16 @@ class Exporter:
     model: keras.Model
     feed: Feed
 
-    def __call__(self, folder: Path) -> None:
+    def describe(self) -> Preprocessing:
         preprocessing = self.feed.preprocessing.model_copy(deep=True)
         for plan, colors in zip(preprocessing.inputs, self.feed.colors, strict=False):
             if plan.image and plan.image.options.subtract_mean and colors:
                 plan.image.mean = colors().mean.tolist()
+        return preprocessing
+
+    def __call__(self, folder: Path) -> None:
         with replacing(folder / FILE_NAME) as scratch:
-            scratch.write_text(preprocessing.model_dump_json(indent=1, exclude_none=True), encoding="utf-8")
+            scratch.write_text(self.describe().model_dump_json(indent=1, exclude_none=True), encoding="utf-8")
         with replacing(folder / MODEL_FILE) as scratch:
             self.model.save(scratch)
 
@@ -71,8 +76,11 @@ def load_workload(job: TrainingJob, folder: Path) -> Workload:
         spec = find_builtin(spec.model.name).complete(spec)
     training, data = spec.training, spec.data
     assert data is not None
-    if training.batch_size == "auto":
+    voted = job.spec.model is not None and job.spec.model.name == VOTED_PERCEPTRON
+    if training.batch_size == "auto" and not voted:
         raise InputError("spec.training.batchSize: auto is only for voted-perceptron. Give a number")
+    # `adapt` works out what auto comes to; until then the number only sizes synthetic data.
+    batch_size = 128 if training.batch_size == "auto" else training.batch_size
 
     sources = open_sources(data, folder, training.seed)
     built = _build(spec, data, sources, folder)
@@ -99,8 +107,8 @@ def load_workload(job: TrainingJob, folder: Path) -> Workload:
     feed = Feed(preprocessing, targets, shapes, [color_meter(plan, parts[0]) for plan in built.inputs])
     train, validation = _splits(parts, feed, spec, by_class)
     if sources is None and validation is not None:
-        train = synthetic.RepeatedSplit(train, data.examples or synthetic.BATCHES_PER_EPOCH * training.batch_size)
-        validation = synthetic.RepeatedSplit(validation, training.batch_size)
+        train = synthetic.RepeatedSplit(train, data.examples or synthetic.BATCHES_PER_EPOCH * batch_size)
+        validation = synthetic.RepeatedSplit(validation, batch_size)
 
     float16 = any(layer.compute_dtype == "float16" for layer in all_layers(built.model))
     recipe = make_recipe(
@@ -114,19 +122,21 @@ def load_workload(job: TrainingJob, folder: Path) -> Workload:
         float16=float16,
     )
     views = views_of(built.inputs)
-    return Workload(
+    exporter = Exporter(built.model, feed)
+    workload = Workload(
         model=built.model,
         assigned=built.assigned,
         signature=feed.signature,
         train=train,
         validation=validation,
         recipe=recipe,
-        batch_size=training.batch_size,
-        export=Exporter(built.model, feed),
+        batch_size=batch_size,
+        export=exporter,
         views=views,
         average_views=partial(average_views, preprocessing.outputs, views) if views > 1 else None,
         data_memory_bytes=sum(source.memory_bytes for source in {part.source for part in parts if part}),
     )
+    return adapt(workload, job, folder, exporter) if voted else workload
 
 
 def _build(spec: JobSpec, data: DataSpec, sources: Sources | None, folder: Path) -> _Built:

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from layerwise.api.ensemble import EnsembleFields
+from layerwise.api.ensemble import VOTED_PERCEPTRON, EnsembleFields
 
 
 class ModelSpec(EnsembleFields):
@@ -35,4 +35,6 @@ class ModelSpec(EnsembleFields):
             raise ValueError("args go with name or factory, not with file")
         if self.skip_mismatch and self.weights is None:
             raise ValueError("skipMismatch needs weights")
+        if (self.init_from or self.memcached) and self.name != VOTED_PERCEPTRON:
+            raise ValueError(f"initFrom and memcached are only for {VOTED_PERCEPTRON}")
         return self

@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from layerwise.api.ensemble import MEMCACHED_SCHEME
 from layerwise.api.errors import InputError
@@ -27,7 +28,8 @@ class InheritedWeights(Mapping[int, Any]):
 
     def __getitem__(self, key: int) -> Any:
         position = self._positions[key]
-        return self._nets.arrays[position]
+        with tf.device(None):  # the engine asks under the device of the task that will hold the weight
+            return self._nets.arrays[position]
 
     def __contains__(self, key: object) -> bool:
         return key in self._positions

@@ -10,9 +10,13 @@ from pydantic import Field, PositiveInt
 
 from layerwise.api.base import Spec
 from layerwise.api.data import ImageSpec
+from layerwise.api.ensemble import VOTED_PERCEPTRON, EnsembleArgs
+from layerwise.api.ensemble import VOTED_PERCEPTRON, EnsembleArgs
 from layerwise.api.errors import InputError
 from layerwise.api.job import JobSpec
 from layerwise.api.training import OptimizerSpec, PlateauSpec
+from layerwise_trainer.ensemble import model as ensemble
+from layerwise_trainer.ensemble import model as ensemble
 from layerwise_trainer.models import networks
 
 Shape = tuple[int, ...]
@@ -35,11 +39,15 @@ class AlexNetArgs(Args):
     dropout: Rate | None = None
 
 
+class VotedArgs(Args, EnsembleArgs):
+    pass
+
+
 @dataclass(frozen=True)
 class Builtin:
     build: Callable[..., keras.Model]
     """Takes the fields of `args` that have a value."""
-    args: type[Args] = Args
+    args: type[Spec] = Args
     usual_classes: int = 10
     input_shape: Callable[[Shape], Shape | None] = lambda shape: shape
     """The model's input for examples of a shape. None keeps the model's own."""
@@ -92,6 +100,8 @@ BUILTINS = {
     "softmax": Builtin(networks.softmax),
     "cnn": Builtin(networks.cnn, CnnArgs, input_shape=_as_image),
     "alexnet": Builtin(networks.alexnet, AlexNetArgs, 1000, input_shape=lambda _: None, complete=_alexnet_recipe),
+    VOTED_PERCEPTRON: Builtin(ensemble.build, EnsembleArgs),
+    VOTED_PERCEPTRON: Builtin(ensemble.build, VotedArgs),
 }
 
 
