@@ -22,14 +22,14 @@ def load_tensorflow(*, cores: float | None = None, logical_devices: int = 1) -> 
     with _without_stderr():
         import tensorflow as tf
 
-        if logical_devices > 1:
-            cpu = tf.config.list_physical_devices("CPU")[0]
-            tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * logical_devices)
+        cpu = tf.config.list_physical_devices("CPU")[0]
+    if logical_devices > 1:
+        tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * logical_devices)
 
 
 @contextmanager
 def _without_stderr() -> Iterator[None]:
-    """TensorFlow's static initializers print notices before they read any log level."""
+    """TensorFlow prints notices about oneDNN and CUDA before it reads any log level."""
     saved, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 2)
     try:

@@ -45,7 +45,7 @@ def inspect_job(path: Path) -> Inspected:
 
     with redirect_stdout(sys.stderr):  # what the user's code prints must not spoil the JSON
         workload = load_workload(job, path.parent)
-        return Inspected(job, workload, inspect_workload(job, workload))
+        return Inspected(job, workload, inspect_workload(workload))
 
 
 def graph_table(graph: LayerGraph) -> Table:

@@ -27,14 +27,14 @@ _SET_INTERFACE_FLAGS, _UP = 0x8914, 0x1
 _STOP = b"s"
 
 
-def _unshare() -> list[str]:
+def unshare_command() -> list[str]:
     return ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
 
 
 def check_isolation() -> None:
     if shutil.which("unshare") is None:
         reason = "there is no `unshare` command"
-    elif (tried := subprocess.run([*_unshare(), "true"], capture_output=True, text=True)).returncode:
+    elif (tried := subprocess.run([*unshare_command(), "true"], capture_output=True, text=True)).returncode:
         reason = tried.stderr.strip()
     else:
         return
@@ -53,7 +53,7 @@ def run_processes(
         plan_path, log_path = Path(scratch, "plan.json"), Path(scratch, "log")
         plan_path.write_text(rehearsal.model_dump_json(), encoding="utf-8")
         arguments = [str(manifest), "--plan", str(plan_path), *(["--output", str(output)] if output else [])]
-        command = [*_unshare(), sys.executable, "-m", __name__, *arguments]
+        command = [*unshare_command(), sys.executable, "-m", __name__, *arguments]
         report = Report()
         with (
             log_path.open("wb") as log,
@@ -78,9 +78,14 @@ def _pass_on(stop: threading.Event, pipe: int) -> None:
     os.write(pipe, _STOP)
 
 
-def _supervise(arguments: list[str]) -> None:
+def raise_loopback() -> None:
+    """A new network namespace starts with it down."""
     with socket.socket() as control:
         fcntl.ioctl(control, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+
+
+def _supervise(arguments: list[str]) -> None:
+    raise_loopback()
     tasks = sorted(Plan.read(Path(arguments[2])).tasks, key=lambda task: (task.role, task.index))
     cluster: dict[str, list[str]] = {}
     for port, task in enumerate(tasks, start=PORT):

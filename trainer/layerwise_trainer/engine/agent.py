@@ -8,7 +8,8 @@ from typing import Any
 import tensorflow as tf
 
 from layerwise.api.errors import InputError, LayerwiseError
-from layerwise_trainer.engine.feeding import Order, open_queue, read_steps, step_specs
+from layerwise_trainer.engine.feeding import Order, read_steps, step_specs
+from layerwise_trainer.engine.queues import Queue
 from layerwise_trainer.timing.trace import OperationTime, Recorder
 from layerwise_trainer.workload import Workload
 
@@ -46,11 +47,11 @@ class Agent:
         wanted, workload = Order(*order), self._workload
         specs = step_specs(workload, wanted.micro_batches)
 
-        def queue() -> tf.queue.QueueBase:
-            return open_queue(f"{wanted.queue}-{wanted.worker}", [spec.dtype for spec in specs])
+        def queue() -> Queue:
+            return Queue.open(f"{wanted.queue}-{wanted.worker}", [spec.dtype for spec in specs])
 
-        put = self._bind(lambda *element: queue().enqueue(element), specs)
-        close = self._bind(lambda: queue().close(cancel_pending_enqueues=True), [])
+        put = self._bind(lambda *element: queue().put(*element), specs)
+        close = self._bind(lambda: queue().close(), [])
 
         def fill() -> None:
             with suppress(tf.errors.CancelledError):

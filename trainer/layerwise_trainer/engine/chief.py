@@ -16,7 +16,7 @@ from layerwise_trainer.files import claim_folder
 from layerwise_trainer.progress import Progress
 from layerwise_trainer.workload import Workload
 
-_TRANSPORT_ERRORS = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError)
+_TRANSPORT_ERRORS = (tf.errors.UnavailableError, tf.errors.AbortedError)
 
 
 def lead(

@@ -41,13 +41,6 @@ def leaves(structure: Any) -> list[Any]:
     return [leaf for leaf in tf.nest.flatten(structure) if leaf is not None]
 
 
-def open_queue(name: str, dtypes: Sequence[tf.DType], capacity: int = 2) -> tf.queue.QueueBase:
-    """The queue of this name on the current device, shared by every client of the task."""
-    # tf.queue.FIFOQueue would drop the name when run eagerly.
-    handle = tf.raw_ops.FIFOQueueV2(component_types=dtypes, capacity=capacity, shared_name=name)
-    return tf.queue.QueueBase(list(dtypes), None, None, handle)
-
-
 def step_specs(workload: Workload, micro_batches: int) -> list[tf.TensorSpec]:
     """One element of a worker's queue holds all its micro-batches of one step."""
     return leaves(feed_signature(workload)) * micro_batches

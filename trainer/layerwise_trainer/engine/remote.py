@@ -19,8 +19,8 @@ from layerwise.api.plan import Plan
 from layerwise.api.topology import Topology
 from layerwise_trainer.engine.agent import Agent
 from layerwise_trainer.engine.cluster import Cluster
-from layerwise_trainer.engine.feeding import open_queue
 from layerwise_trainer.engine.layout import Member
+from layerwise_trainer.engine.queues import Queue
 from layerwise_trainer.loading import load_workload
 
 FINISH = "finish"
@@ -28,12 +28,12 @@ _TEXT = tf.TensorSpec((), tf.string)
 
 
 class _Mailbox(NamedTuple):
-    commands: tf.queue.QueueBase
-    replies: tf.queue.QueueBase
+    commands: Queue
+    replies: Queue
 
 
 def _mailbox() -> _Mailbox:
-    return _Mailbox(open_queue("layerwise-commands", [tf.string]), open_queue("layerwise-replies", [tf.string]))
+    return _Mailbox(Queue.open("layerwise-commands", [tf.string]), Queue.open("layerwise-replies", [tf.string]))
 
 
 def _device(role: str, index: int, kind: str) -> str:
@@ -67,8 +67,8 @@ class TaskServer:
 
     def serve(self) -> None:
         """Answer the chief until it has finished."""
-        receive = self._bind(lambda: _mailbox().commands.dequeue(), [])
-        reply = self._bind(lambda text: _mailbox().replies.enqueue([text]), [_TEXT])
+        receive = self._bind(lambda: _mailbox().commands.take()[0], [])
+        reply = self._bind(lambda text: _mailbox().replies.put(text), [_TEXT])
         while (message := json.loads(receive()))[0] != FINISH:
             reply(json.dumps(getattr(self.agent, message[0])(*message[1:])))
         self.finished = True
@@ -116,13 +116,13 @@ class RemoteCluster(Cluster):
         replies = []
         for member in arguments:
             with tf.device(member.cpu):
-                replies.append(json.loads(self._mailboxes[member].replies.dequeue().numpy()))
+                replies.append(json.loads(self._mailboxes[member].replies.take()[0].numpy()))
         return replies
 
     def _send(self, command: str, arguments: Mapping[Member, Sequence[Any]]) -> None:
         for member, given in arguments.items():
             with tf.device(member.cpu):
-                self._mailboxes[member].commands.enqueue([json.dumps([command, *given])])
+                self._mailboxes[member].commands.put(tf.constant(json.dumps([command, *given])))
 
     def finish(self) -> None:
         """Let the other tasks exit."""

@@ -140,7 +140,9 @@ class Replicas:
         if isinstance(gradient, tf.IndexedSlices):
             # A dense sum would cost the whole table, and would change what Adam does.
             values, indices = (tf.concat(self._each(t.name), 0) for t in (gradient.values, gradient.indices))
-            return tf.IndexedSlices(values, indices, tf.constant(self._program.template.weights[position].shape))
+            return tf.IndexedSlices(
+                values, indices, tf.constant(self._program.template.weights[position].shape.as_list())
+            )
         if position not in self._program.cut.factored:
             return summed[member][gradient.name]
         # The workers wait for the server's other work, but nothing waits for this product.

@@ -63,10 +63,6 @@ class State:
 
     def lend_to_model(self) -> None:
         """Back the model's variables by the trained ones, so that saving it fetches one weight at a time."""
-        for member, shard in self.shards.items():
-            if shard.optimizer is not None:
-                with tf.device(member.device):
-                    shard.optimizer.finalize_variable_values([shard.weights[position] for position in shard.slots])
         copies = self.copies()
         for position, weight in enumerate(self._workload.model.weights):
             variable = copies[weight_key(position)][0]

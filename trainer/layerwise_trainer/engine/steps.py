@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from layerwise_trainer.engine.feeding import open_queue, step_specs
+from layerwise_trainer.engine.feeding import step_specs
 from layerwise_trainer.engine.layout import Layout
+from layerwise_trainer.engine.queues import Queue
 from layerwise_trainer.engine.replicas import Replicas
 from layerwise_trainer.engine.stages import compile_template
 from layerwise_trainer.engine.state import State
@@ -102,14 +103,14 @@ class Steps:
         handles = []
         for worker in self._layout.workers:
             with tf.device(worker.cpu):
-                handles.append(open_queue(f"{queue}-{worker.number}", dtypes).queue_ref)
+                handles.append(Queue.open(f"{queue}-{worker.number}", dtypes).handle)
 
         # A function of its own, or else the workers' timestamps would be put in one order across all of them.
         @tf.function(autograph=False, experimental_attributes={"_noinline": True})
         def dequeue(handle: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
             asked = tf.timestamp()
             with tf.control_dependencies([asked]):
-                element = tf.raw_ops.QueueDequeueV2(handle=handle, component_types=dtypes)
+                element = Queue(handle, dtypes).take()
             for tensor, spec in zip(element, specs, strict=True):
                 tensor.set_shape(spec.shape)
             with tf.control_dependencies(element):

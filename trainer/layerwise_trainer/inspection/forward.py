@@ -11,8 +11,6 @@ from keras.src.random.seed_generator import global_seed_generator
 from layerwise.api.errors import InputError
 from layerwise_trainer.inspection.units import Unit, marking, read_mark
 
-_PYTHON_OPERATIONS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
-
 
 @dataclass
 class Forward:
@@ -85,15 +83,12 @@ def _refuse_what_cannot_be_placed(model: keras.Model, units: Sequence[Unit], ass
         if (weight := model.weights[position]).trainable:
             raise InputError(f"spec.model: the forward pass assigns to {weight.path}, which is also trained")
     for operation in tf.compat.v1.get_default_graph().get_operations():
-        for inner in _with_inner([operation]):
-            if inner.type in _PYTHON_OPERATIONS:
-                problem = "calls Python through tf.py_function or tf.numpy_function, which only the chief could run"
-            elif "Variable" in inner.type or inner.type.startswith(("ResourceGather", "ResourceScatter")):
-                problem = "uses a variable that is not among the model's weights; create it with add_weight"
-            else:
-                continue
+        if any("Variable" in inner.type or inner.type == "ResourceGather" for inner in _with_inner([operation])):
             mark = read_mark(operation.name)
-            raise InputError(f"spec.model: {f'layer {units[mark[0]].name}' if mark else 'the model'} {problem}")
+            raise InputError(
+                f"spec.model: {f'layer {units[mark[0]].name}' if mark else 'the model'} uses a variable that is not"
+                " among the model's weights, and so would never be trained; create it with add_weight"
+            )
 
 
 def _summary(error: Exception) -> str:

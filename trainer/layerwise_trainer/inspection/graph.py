@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from layerwise.api.errors import InputError
 from layerwise.api.graph import Edge, Layer, LayerGraph
-from layerwise.api.job import TrainingJob
 from layerwise_trainer.inspection.costs import Cost, cost_of, size_bytes
 from layerwise_trainer.inspection.forward import Forward, new_graph, placeholder, trace_forward
 from layerwise_trainer.inspection.units import Unit, find_units, read_mark
@@ -29,9 +28,8 @@ class _Flow(NamedTuple):
     gradient: bool
 
 
-def inspect_workload(job: TrainingJob, workload: Workload) -> LayerGraph:
+def inspect_workload(workload: Workload) -> LayerGraph:
     model, units = workload.model, find_units(workload.model)
-    _refuse_synchronized_statistics(job, units)
     # A real example gives lengths to the axes that the signature leaves open.
     example = next(iter(workload.train.read([Rows(0, 0, 1)])))
     with new_graph().as_default() as graph:
@@ -175,14 +173,3 @@ def _optimizer_slots(workload: Workload) -> float:
     optimizer, side = workload.recipe.optimizer(), 64
     optimizer.build([keras.Variable("zeros", shape=(side, side), dtype="float32")])
     return round(sum(math.prod(variable.shape) for variable in optimizer.variables) / side**2, 2)  # type: ignore[no-any-return]
-
-
-def _refuse_synchronized_statistics(job: TrainingJob, units: Sequence[Unit]) -> None:
-    if job.spec.workers is not None and job.spec.workers.replicas == 1:
-        return
-    for unit in units:
-        if any(getattr(layer, "synchronized", False) and layer.trainable for layer in unit.layer._flatten_layers()):
-            raise InputError(
-                f"spec.model: layer {unit.name} asks for synchronized batch statistics, but each worker sees only its"
-                " own share; set synchronized=False, or spec.workers.replicas: 1"
-            )

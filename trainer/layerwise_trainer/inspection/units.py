@@ -15,6 +15,7 @@ from layerwise.api.graph import MAX_LAYERS
 Phase = Literal["forward", "backward", "update"]
 
 BACKWARD_SCOPE = "lw-backward"
+_BACKWARD = re.compile(f"{BACKWARD_SCOPE}|gradient_tape/")
 _MARK = re.compile(r"lw-(layer|update)-(\d+)-")
 
 
@@ -74,7 +75,7 @@ def read_mark(operation_name: str) -> tuple[int, Phase] | None:
         return None
     if match[1] == "update":
         return int(match[2]), "update"
-    return int(match[2]), "backward" if BACKWARD_SCOPE in operation_name else "forward"
+    return int(match[2]), "backward" if _BACKWARD.search(operation_name) else "forward"
 
 
 @contextmanager

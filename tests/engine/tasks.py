@@ -1,0 +1,104 @@
+"""Three workers and two servers as real processes, with a chief that trains one job after another on them.
+
+Run as a module, inside a network namespace, this is that chief. It reads jobs and answers in JSON lines.
+"""
+
+import copy
+import json
+import os
+import subprocess
+import sys
+from collections import defaultdict
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from layerwise.cli.processes import raise_loopback, unshare_command
+from tests.harness.processes import background
+
+ROOT = Path(__file__).parents[2]
+CLUSTER = {
+    "chief": ["127.0.0.1:2222"],
+    "worker": [f"127.0.0.1:{port}" for port in (2223, 2224, 2225)],
+    "ps": [f"127.0.0.1:{port}" for port in (2226, 2227)],
+}
+
+
+@contextmanager
+def real_tasks(folder):
+    """Yields a function that trains a job and returns its report, the operations of each process, and the traffic."""
+    command = [*unshare_command(), sys.executable, "-m", __name__, str(folder)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=ROOT) as chief:
+
+        def train(job, plan, output):
+            request = [job.model_dump_json(exclude_unset=True), plan.model_dump_json(), str(output)]
+            print(json.dumps(request), file=chief.stdin, flush=True)
+            return json.loads(chief.stdout.readline())
+
+        yield train
+
+
+def _loopback_bytes():
+    line = next(line for line in Path("/proc/net/dev").read_text().splitlines() if "lo:" in line)
+    return int(line.split(":")[1].split()[0])
+
+
+def _serve_requests():
+    from layerwise_trainer.runtime import load_tensorflow
+
+    load_tensorflow()
+    from layerwise.api.errors import LayerwiseError
+    from layerwise.api.job import TrainingJob
+    from layerwise.api.plan import Plan, Prediction, Task
+    from layerwise.api.topology import Topology
+    from layerwise_trainer.engine.chief import lead
+    from layerwise_trainer.engine.remote import RemoteCluster
+    from layerwise_trainer.loading import load_workload
+    from layerwise_trainer.progress import Progress
+    from layerwise_trainer.timing.trace import Recorder
+
+    class Watched(RemoteCluster):
+        """Keeps what the profiled step ran in each process, this one included, and the bytes that it sent."""
+
+        def ask(self, command, arguments):
+            if command == "stop_profile":
+                self.seen["bytes"] = _loopback_bytes() - self.before
+                self.seen["operations"]["chief 0"] = self.recorder.stop()
+            replies = super().ask(command, arguments)
+            if command == "start_profile":
+                self.recorder, self.before = Recorder(), _loopback_bytes()
+            if command == "stop_profile":
+                self.seen["operations"].update(zip(map(str, arguments), replies, strict=True))
+            return replies
+
+    tasks = [Task(role=role, index=index) for role, addresses in CLUSTER.items() for index in range(len(addresses))]
+    everyone = Plan(tasks=tasks, layers=[], predicted=Prediction(step_seconds=1, wire_bytes=0))
+    whole = Watched(Topology(cluster=CLUSTER, task={"type": "chief"}), everyone, lambda: None)
+    for line in sys.stdin:
+        job, plan, output = json.loads(line)
+        job, plan = TrainingJob.parse(job, "job"), Plan.parse(plan, "plan")
+        cluster, progress = copy.copy(whole), Progress(lambda report: None)
+        cluster.members = [member for member in whole.members if member.number < len(plan.tasks_of(member.role))]
+        cluster.seen = defaultdict(dict)
+        try:
+            lead(job, lambda job=job: load_workload(job, ROOT), plan, cluster, Path(output), progress)
+        except LayerwiseError as error:
+            progress.fail(error.cause, str(error))
+        print(json.dumps({"report": progress.report.model_dump(), **cluster.seen}), flush=True)
+
+
+def _main(folder):
+    raise_loopback()
+    with ExitStack() as stack:
+        for role in ("worker", "ps"):
+            for index in range(len(CLUSTER[role])):
+                config = json.dumps({"cluster": CLUSTER, "task": {"type": role, "index": index}})
+                command = [sys.executable, "-m", "layerwise", "task", ROOT / "manifests/quickstart.yaml"]
+                stack.enter_context(
+                    background(command, folder / f"{role}-{index}.log", os.environ | {"TF_CONFIG": config})
+                )
+        _serve_requests()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))

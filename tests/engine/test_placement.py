@@ -1,0 +1,118 @@
+"""Placement changes speed, not results: in real separate processes, against plain Keras `fit`."""
+
+import re
+
+import pytest
+
+from layerwise.api.report import Report
+from tests.engine.jobs import assert_same_weights, fit_in_keras, graph_of, job_of, plan_of, saved_weights
+from tests.engine.tasks import real_tasks
+
+pytestmark = pytest.mark.xdist_group("real-tasks")
+
+MIXED = ["AllReduce", ("ParameterServer", 1), ("Hosted", 0), ("Hosted", 1), ("ParameterServer", 0)]
+DENSE_HOSTED = {"conv1": ("ParameterServer", 1), "fc1": ("Hosted", 0), "fc2": ("Hosted", 1), "fc3": ("Hosted", 1)}
+
+
+@pytest.fixture(scope="module")
+def train(tmp_path_factory):
+    with real_tasks(tmp_path_factory.mktemp("tasks")) as run:
+
+        def checked(job, plan, output):
+            seen = run(job, plan, output)
+            seen["report"] = Report.parse(seen["report"], "report")
+            assert seen["report"].failure is None
+            return seen
+
+        yield checked
+
+
+def assert_matches_keras(job, report, output):
+    weights, validation = fit_in_keras(job)
+    assert_same_weights(saved_weights(output), weights)
+    shared = validation.keys() & report.validation.keys()
+    assert "loss" in shared
+    assert {name: report.validation[name] for name in shared} == pytest.approx(
+        {name: validation[name] for name in shared}, abs=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    "placement",
+    [
+        {"default": "AllReduce", "servers": 0},
+        {"default": "AllReduce", "servers": 0, "shares": (5, 4, 3)},
+        {"default": "ParameterServer"},
+        {"default": "Hosted"},
+        {"default": MIXED, "servers": 2, "shares": (7, 5), "micro_batches": 3},
+    ],
+    ids=["all-reduce", "all-reduce-of-three", "parameter-server", "hosted", "mixed"],
+)
+def test_each_mode_gives_the_weights_of_one_process(train, tmp_path, placement):
+    job = job_of("convnet")
+    assert_matches_keras(job, train(job, plan_of(job, **placement), tmp_path)["report"], tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["recommender", "transformer", "recurrent", "lookup"])
+@pytest.mark.parametrize("modes", [MIXED, MIXED[2:] + MIXED[:2]], ids=["one-way", "another"])
+def test_users_models_give_the_weights_of_one_process(train, tmp_path, kind, modes):
+    job = job_of(kind)
+    plan = plan_of(job, modes, servers=2, micro_batches=2)
+    assert_matches_keras(job, train(job, plan, tmp_path)["report"], tmp_path)
+
+
+def test_a_checkpoint_resumes_under_another_placement(train, tmp_path):
+    args = {"optimizer": {"class_name": "Adam", "config": {"learning_rate": 0.01, "epsilon": 1e-3}}}
+    job = job_of("convnet", args)
+    train(job_of("convnet", args, steps=2), plan_of(job, modes=DENSE_HOSTED, servers=2), tmp_path)
+    train(job_of("convnet", args, steps=4), plan_of(job, shares=(1, 1, 1), servers=0), tmp_path)
+    report = train(job, plan_of(job, "ParameterServer", shares=(1,)), tmp_path)["report"]
+    assert (report.resumed_from_step, report.steps) == (4, 6)
+    assert_matches_keras(job, report, tmp_path)
+
+
+def test_operations_run_where_the_plan_says(train, tmp_path):
+    job = job_of("convnet", steps=2)
+    seen = train(job, plan_of(job, modes=DENSE_HOSTED, servers=2, micro_batches=2), tmp_path)
+    names = [layer.name for layer in graph_of(job).layers]
+
+    def layers_of(task, mark):
+        found = (re.search(rf"lw-{mark}-(\d+)-", name) for name, _, _ in seen["operations"][task])
+        return {names[int(match[1])] for match in found if match}
+
+    computed = {task: layers_of(task, "layer") for task in seen["operations"]}
+    on_workers = {"conv1", "relu1", "conv2", "flatten"}
+    assert computed == {
+        "chief 0": set(),
+        "worker 0": on_workers,
+        "worker 1": on_workers,
+        "ps 0": {"fc1"},
+        "ps 1": {"fc2", "fc3"},
+    }
+    updated = {task: layers_of(task, "update") for task in seen["operations"]}
+    assert updated == {
+        "chief 0": set(),
+        "worker 0": {"conv2"},
+        "worker 1": {"conv2"},
+        "ps 0": {"fc1"},
+        "ps 1": {"conv1", "fc2", "fc3"},
+    }
+    # Forward and backward for each micro-batch, over both workers' rows, and one product for the weights' gradient.
+    assert sum("MatMul" in kind for _, kind, _ in seen["operations"]["ps 0"]) == 5
+
+
+@pytest.mark.parametrize(
+    ("kind", "placement", "least", "most"),
+    [
+        ("convnet", {"modes": {"fc1": "Hosted", "fc2": "Hosted", "fc3": "Hosted"}}, 24_576, 150_000),
+        ("convnet", {"default": "ParameterServer"}, 9_130_000, 9_500_000),
+        ("convnet", {"shares": (1, 1, 1), "servers": 0}, 9_130_000, 9_500_000),
+        ("recommender", {"default": "ParameterServer"}, 1, 150_000),
+        ("recommender", {"servers": 0}, 1, 150_000),
+    ],
+    ids=["activations", "weights-down-and-up", "reduce-scatter", "rows-only", "sparse-all-reduce"],
+)
+def test_only_what_the_mode_needs_travels(train, tmp_path, kind, placement, least, most):
+    """The convnet's weights are 2.28 MB, and the recommender's 1.28 MB."""
+    job = job_of(kind, steps=2)
+    assert least <= train(job, plan_of(job, **placement), tmp_path)["bytes"] <= most

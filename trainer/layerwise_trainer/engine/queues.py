@@ -1,0 +1,27 @@
+"""Named queues, through which a task's own Python meets the operations that the chief runs there."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+
+class Queue(NamedTuple):
+    """tf.queue.FIFOQueue will not do: run eagerly, it drops the name, and destroys the queue when it is collected."""
+
+    handle: tf.Tensor
+    dtypes: Sequence[tf.DType]
+
+    @classmethod
+    def open(cls, name: str, dtypes: Sequence[tf.DType], capacity: int = 2) -> "Queue":
+        """The queue of this name on the current device. All clients of a task share it."""
+        return cls(tf.raw_ops.FIFOQueueV2(component_types=dtypes, capacity=capacity, shared_name=name), dtypes)
+
+    def put(self, *element: Any) -> Any:
+        return tf.raw_ops.QueueEnqueueV2(handle=self.handle, components=list(element))
+
+    def take(self) -> list[tf.Tensor]:
+        return list(tf.raw_ops.QueueDequeueV2(handle=self.handle, component_types=self.dtypes))
+
+    def close(self) -> Any:
+        return tf.raw_ops.QueueCloseV2(handle=self.handle, cancel_pending_enqueues=True)
