@@ -49,6 +49,8 @@ class Attempt(Document):
     """No pod is created until then."""
     launched: bool = False
     """All its pods were created, so a missing one was lost."""
+    training: bool = False
+    """It has begun to train, so the start-up deadline no longer applies."""
     replacing: dict[str, str] = {}
     """Pods of a `program` that are being replaced alone, with the old pod's UID."""
     completed: list[str] = []

@@ -1,0 +1,96 @@
+"""The job as its pods see it: the files that they mount, and the manifest with paths into them."""
+
+import json
+from pathlib import PurePosixPath
+
+from layerwise.api.base import GROUP
+from layerwise.api.ensemble import MEMCACHED_SCHEME
+from layerwise.api.errors import InputError
+from layerwise.api.job import TrainingJob
+from layerwise.api.names import INSPECT_ROLE, record_name
+from layerwise.controller.build.templates import template
+from layerwise.controller.kube.client import Object
+from layerwise.controller.observe.record import final_plan_key
+
+_ROOT = PurePosixPath("/layerwise")
+_DATA, _OUTPUT = _ROOT / "data", _ROOT / "output"
+JOB_FILE = _ROOT / "job" / "job.json"
+PLAN_FILE = _ROOT / "plan" / "plan.json.gz"
+
+_JOB_ANNOTATION = f"{GROUP}/job"
+
+
+def output_folder(job: TrainingJob) -> str:
+    output = job.spec.output
+    if not output.claim_name and not output.discard:
+        raise InputError("spec.output: the model would be lost with its pod; give claimName, or say discard: true")
+    return _within(_OUTPUT, output.path or job.metadata.name, "output.path")
+
+
+def job_file(job: TrainingJob, batch_size: int | None = None) -> str:
+    """Defaults are left out, so that an older image takes the file as long as the job uses no newer field."""
+    spec = job.spec.model_dump(mode="json", exclude_defaults=True)
+    spec.pop("runPolicy", None)
+    for role in ("chief", "workers", "parameterServers"):
+        spec.get(role, {}).pop("template", None)
+    model, data = spec["model"], spec["data"]
+    if "claimName" in data:
+        data |= {key: _within(_DATA, data[key], f"data.{key}") for key in ("path", "validationPath") if key in data}
+        # An absolute path here names a file of the image.
+        model |= {key: str(_DATA / model[key]) for key in ("file", "weights") if key in model}
+    if job.spec.output.claim_name and "initFrom" in model:
+        model["initFrom"] = [
+            source if source.startswith(MEMCACHED_SCHEME) else str(_OUTPUT / source) for source in model["initFrom"]
+        ]
+    if job.spec.training.batch_size == "auto" and batch_size:
+        spec["training"]["batchSize"] = batch_size
+    metadata = {"name": job.metadata.name, "namespace": job.metadata.namespace}
+    return json.dumps({"apiVersion": job.api_version, "kind": job.kind, "metadata": metadata, "spec": spec})
+
+
+def files(job: TrainingJob, manifest: str, role: str, attempt: int) -> Object:
+    """A template with the volumes that the role needs, and no others."""
+    model, data, output = job.spec.model, job.spec.data, job.spec.output
+    assert model is not None and data is not None
+    # The manifest travels in the pod itself, so an edit of the job never reaches half of an attempt.
+    annotation = {"fieldPath": f"metadata.annotations['{_JOB_ANNOTATION}']"}
+    sources: list[Object] = [{"downwardAPI": {"items": [{"path": JOB_FILE.name, "fieldRef": annotation}]}}]
+    if model.config_map and role != "ps":
+        sources.append({"configMap": {"name": model.config_map}})
+    mounts: list[tuple[str, PurePosixPath, bool]] = [("job", JOB_FILE.parent, True)]
+    volumes: dict[str, Object] = {"job": {"projected": {"sources": sources}}}
+
+    if role == "chief":
+        # Optional, because the plan is final only once this pod is bound. The chief waits for the file.
+        items = [{"key": final_plan_key(attempt), "path": PLAN_FILE.name}]
+        volumes["plan"] = {"configMap": {"name": record_name(job.metadata.name), "optional": True, "items": items}}
+        mounts.append(("plan", PLAN_FILE.parent, True))
+    if role == "chief" or (role == INSPECT_ROLE and model.init_from):
+        volumes["output"] = _claim(output.claim_name, role != "chief") if output.claim_name else {"emptyDir": {}}
+        mounts.append(("output", _OUTPUT, role != "chief"))
+    if data.claim_name and role != "ps":
+        # A kubelet never finishes mounting two volumes of one claim.
+        is_shared = "output" in volumes and data.claim_name == output.claim_name
+        if not is_shared:
+            volumes["data"] = _claim(data.claim_name, True)
+        mounts.append(("output" if is_shared else "data", _DATA, True))
+
+    return template(
+        {
+            "volumeMounts": [
+                {"name": f"layerwise-{name}", "mountPath": str(at), "readOnly": ro} for name, at, ro in mounts
+            ]
+        },
+        {"annotations": {_JOB_ANNOTATION: manifest}},
+        volumes=[{"name": f"layerwise-{name}", **source} for name, source in volumes.items()],
+    )
+
+
+def _claim(name: str, read_only: bool) -> Object:
+    return {"persistentVolumeClaim": {"claimName": name, "readOnly": read_only}}
+
+
+def _within(mount: PurePosixPath, inside: str, field: str) -> str:
+    if ".." in PurePosixPath(inside).parts:
+        raise InputError(f"spec.{field}: {inside!r} must stay within its claim")
+    return str(mount / inside.lstrip("/"))

@@ -1,0 +1,52 @@
+"""How a job's tasks find each other, and keep everyone else out."""
+
+import json
+from collections.abc import Mapping
+
+from layerwise.api.names import JOB_LABEL, service_name
+from layerwise.controller.kube.client import Object
+from layerwise.controller.kube.owned import Owner
+
+TaskId = tuple[str, int]
+"""A role and an index."""
+
+
+def service(owner: Owner) -> Object:
+    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {JOB_LABEL: owner.name}}
+    return {"apiVersion": "v1", "kind": "Service", "metadata": owner.metadata(service_name(owner.name)), "spec": spec}
+
+
+def network_policy(owner: Owner) -> Object:
+    """TensorFlow's port runs any graph that it is sent, with no authentication."""
+    own_pods = {"podSelector": {"matchLabels": {JOB_LABEL: owner.name}}}
+    return {
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": owner.metadata(service_name(owner.name)),
+        "spec": own_pods | {"policyTypes": ["Ingress"], "ingress": [{"from": [own_pods]}]},
+    }
+
+
+def hostname(task: TaskId, attempt: int) -> str:
+    """New in each attempt, so that no cached DNS answer leads to an address that another task has by now."""
+    return f"run{attempt}-{task[0]}-{task[1]}"
+
+
+def tf_configs(owner: Owner, attempt: int, ports: Mapping[TaskId, int], chief_type: str = "chief") -> dict[TaskId, str]:
+    """Each task's TF_CONFIG. Only evaluators know of evaluators: the others would wait for them to serve."""
+    types, domain = {"chief": chief_type}, service_name(owner.name)
+    cluster: dict[str, list[str]] = {}
+    for task, port in sorted(ports.items()):
+        cluster.setdefault(types.get(task[0], task[0]), []).append(f"{hostname(task, attempt)}.{domain}:{port}")
+    training = {role: hosts for role, hosts in cluster.items() if role != "evaluator"}
+    return {
+        (role, index): json.dumps(
+            {
+                "cluster": cluster if role == "evaluator" else training,
+                "task": {"type": types.get(role, role), "index": index},
+                "environment": "cloud",
+            },
+            separators=(",", ":"),
+        )
+        for role, index in ports
+    }

@@ -1,0 +1,1 @@
+"""Talking to the API server. Nothing here knows what a job needs."""

@@ -1,0 +1,171 @@
+"""Calls to the API server with plain dicts. The typed client refuses valid manifests, such as those with `cpu: 1`."""
+
+import asyncio
+import os
+import ssl
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+import aiohttp
+from kubernetes import config
+from kubernetes.client import Configuration
+from pydantic_core import from_json, to_json
+
+from layerwise.api.base import GROUP, VERSION
+from layerwise.api.errors import InputError
+from layerwise.api.names import PLURAL
+
+Object = dict[str, Any]
+
+_PREFIXES = {
+    PLURAL: f"/apis/{GROUP}/{VERSION}",
+    "networkpolicies": "/apis/networking.k8s.io/v1",
+    "leases": "/apis/coordination.k8s.io/v1",
+}
+_PAGE_ITEMS = 250
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, body: bytes) -> None:
+        try:
+            details = from_json(body)
+            self.reason, self.message = str(details["reason"]), str(details["message"])
+        except (ValueError, KeyError, TypeError):
+            self.reason, self.message = "", body[:500].decode(errors="replace")
+        self.status = status
+        super().__init__(f"{status} {self.message}")
+
+
+class NotLeaderError(Exception):
+    """A write was held back because another replica may be the leader by now."""
+
+
+TRANSIENT_ERRORS = (ApiError, NotLeaderError, aiohttp.ClientError, OSError)
+
+
+def path(plural: str, namespace: str | None = None, *rest: str) -> str:
+    scope = ["namespaces", namespace] if namespace else []
+    return "/".join([_PREFIXES.get(plural, "/api/v1"), *scope, plural, *rest])
+
+
+def version_of(item: Object) -> int:
+    """Orders the states of objects of one kind."""
+    return int(item["metadata"]["resourceVersion"])
+
+
+class Connection:
+    """Credentials, and when each watch was last answered. kopf's session comes from here too."""
+
+    def __init__(self) -> None:
+        self._config = Configuration()
+        try:
+            if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ:
+                config.load_incluster_config(self._config)
+            else:
+                config.load_kube_config(client_configuration=self._config)
+        except config.ConfigException as error:
+            raise InputError(f"cannot find a cluster: {error}") from None
+        self.server: str = self._config.host.rstrip("/")
+        self.watch_answered_at: dict[str, float] = {}
+        self._tls = ssl.create_default_context(cafile=self._config.ssl_ca_cert)
+        if self._config.cert_file:
+            self._tls.load_cert_chain(self._config.cert_file, self._config.key_file)
+        if not self._config.verify_ssl:
+            self._tls.check_hostname, self._tls.verify_mode = False, ssl.CERT_NONE
+
+    def session(self) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, ssl=self._tls),
+            headers={"User-Agent": "layerwise"},
+            cookie_jar=aiohttp.DummyCookieJar(),
+            proxy=self._config.proxy,
+            middlewares=[self._send],
+        )
+
+    async def _send(self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
+        # Asked for each time, because a service account's token is rotated.
+        if token := self._config.get_api_key_with_prefix("BearerToken"):
+            request.headers["Authorization"] = token
+        request.server_hostname = self._config.tls_server_name
+        response = await send(request)
+        if response.ok and "watch" in request.url.query:
+            self.watch_answered_at[request.url.name] = time.monotonic()
+        return response
+
+
+class Client:
+    def __init__(self, connection: Connection, seconds: float, may_write: Callable[[], bool] = lambda: True) -> None:
+        self._server, self._session = connection.server, connection.session()
+        self._seconds, self._may_write = seconds, may_write
+        self._calls = asyncio.Semaphore(32)
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def call(self, method: str, url: str, body: Object | None = None, **query: str | int) -> Object:
+        """PATCH is a strategic merge patch."""
+        kind = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
+        async with self._calls:
+            if method != "GET" and not self._may_write():
+                raise NotLeaderError
+            async with self._session.request(
+                method,
+                self._server + url,
+                params=query,
+                data=None if body is None else to_json(body),
+                headers={"Content-Type": kind},
+                timeout=aiohttp.ClientTimeout(total=self._seconds),
+            ) as response:
+                content = await response.read()
+        if not response.ok:
+            raise ApiError(response.status, content)
+        answer: Object = from_json(content)
+        return answer
+
+    async def call_if_exists(self, method: str, url: str, body: Object | None = None) -> Object | None:
+        try:
+            return await self.call(method, url, body)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return None
+
+    async def delete(self, url: str, uid: str, **options: object) -> None:
+        """Delete the object with this UID, and not a later one of its name."""
+        try:
+            await self.call("DELETE", url, {"preconditions": {"uid": uid}, **options})
+        except ApiError as error:
+            if error.status not in (404, 409):
+                raise
+
+    async def pages(self, url: str, **query: str) -> AsyncIterator[Object]:
+        """A list in pieces, so that a large cluster is never in memory at once."""
+        while True:
+            page = await self.call("GET", url, None, limit=_PAGE_ITEMS, **query)
+            yield page
+            if not (token := page["metadata"].get("continue")):
+                return
+            query["continue"] = token
+
+    @asynccontextmanager
+    async def stream(
+        self, url: str, timeout: aiohttp.ClientTimeout, **query: str | int
+    ) -> AsyncIterator[aiohttp.StreamReader]:
+        async with self._session.get(self._server + url, params=query, timeout=timeout) as response:
+            if not response.ok:
+                raise ApiError(response.status, await response.read())
+            yield response.content
+
+
+async def whole_lines(stream: aiohttp.StreamReader, most_bytes: int) -> AsyncIterator[bytes]:
+    """Blocks of complete lines, each ending in a newline. Of a longer line than `most_bytes`, the middle is lost."""
+    start = bytearray()
+    async for chunk in stream.iter_any():
+        end = chunk.rfind(b"\n") + 1
+        if end:
+            yield b"".join((start, chunk[:end]))
+            start = bytearray(chunk[end:])
+        elif len(start) <= most_bytes:
+            start += chunk

@@ -1,0 +1,144 @@
+"""Starts the operator's parts, and stops them all when one stops."""
+
+import asyncio
+import logging
+import signal
+import sys
+import time
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack
+from typing import Any
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+
+from layerwise.api.base import GROUP
+from layerwise.api.names import JOB_LABEL, PLURAL
+from layerwise.controller.clock import Clock
+from layerwise.controller.context import Operator
+from layerwise.controller.endpoints import serving
+from layerwise.controller.handlers import watch_jobs
+from layerwise.controller.kube.client import TRANSIENT_ERRORS, Client, Connection, path
+from layerwise.controller.kube.events import EventSender
+from layerwise.controller.kube.lease import Lease
+from layerwise.controller.observe.jobs import Jobs
+from layerwise.controller.observe.nodes import Nodes, OtherPods
+from layerwise.controller.observe.pods import Pods
+from layerwise.controller.planning import Planning
+from layerwise.controller.queue import Key, WorkQueue
+from layerwise.controller.reconcile import reconcile
+from layerwise.controller.settings import Settings
+from layerwise.metrics import JobSeries, OperatorSeries
+from layerwise.planner.gpus import load_gpu_table
+
+log = logging.getLogger(__name__)
+
+
+def run(settings: Settings, clock: Clock = time.time) -> None:
+    logging.basicConfig(level=settings.log_level.upper(), format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("kopf").setLevel(logging.WARNING)
+    # A planning thread hands the interpreter back this soon after each of the event loop's system calls.
+    sys.setswitchinterval(0.001)
+    asyncio.run(_serve(settings, clock))
+
+
+async def _serve(settings: Settings, clock: Clock) -> None:
+    connection, stop = Connection(), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with AsyncExitStack() as stack:
+        lease = Lease(connection, settings.lease, settings.timing.lease_seconds) if settings.lease else None
+        if lease:
+            stack.push_async_callback(lease.release)
+        client = Client(connection, settings.timing.request_seconds, lease.is_held if lease else lambda: True)
+        stack.push_async_callback(client.close)
+        operator = _assemble(settings, clock, client)
+
+        registry = CollectorRegistry()
+        registry.register(operator.series)
+        ProcessCollector(registry=registry)
+
+        def is_ready() -> bool:
+            # A standby is ready, or a rolling upgrade would wait for ever for it to lead.
+            return lease.reachable if lease else operator.pods.listed.is_set()
+
+        await stack.enter_async_context(serving(settings, connection, registry, is_ready))
+        await _first_of(stop.wait(), _stand_by(client, lease))
+        if not stop.is_set():
+            registry.register(operator.job_series)
+            operator.series.leader.set(1)
+            await _lead(operator, connection, lease, stop)
+
+
+def _assemble(settings: Settings, clock: Clock, client: Client) -> Operator:
+    queue, series = WorkQueue(), OperatorSeries()
+    series.queue_depth.set_function(lambda: len(queue))
+    pods = Pods(queue.add)
+    nodes = Nodes(load_gpu_table(settings.gpu_table), pods.wake_jobs_on)
+    planning = Planning(nodes, pods, OtherPods(client, settings.namespace), series)
+    jobs, events = Jobs(client, queue.add), EventSender(client)
+    return Operator(settings, clock, client, queue, jobs, pods, nodes, planning, events, JobSeries(clock), series)
+
+
+async def _stand_by(client: Client, lease: Lease | None) -> None:
+    """kopf looks for the CRD only once, and Helm installs it at the same time as the operator."""
+    while True:
+        try:
+            if any(group["name"] == GROUP for group in (await client.call("GET", "/apis"))["groups"]):
+                break
+            log.warning("waiting for the TrainingJob CRD")
+        except TRANSIENT_ERRORS as error:
+            log.warning("waiting for the API server: %r", error)
+        await asyncio.sleep(1)
+    if lease:
+        await lease.acquire()
+
+
+async def _lead(operator: Operator, connection: Connection, lease: Lease | None, stop: asyncio.Event) -> None:
+    settings, client, timing = operator.settings, operator.client, operator.settings.timing
+    # A watch that never begins must fail the liveness probe as well.
+    connection.watch_answered_at.update(dict.fromkeys((PLURAL, "pods", "nodes"), time.monotonic()))
+    work = asyncio.create_task(
+        _first_of(
+            operator.nodes.run(client, path("nodes"), timing),
+            operator.pods.run(client, path("pods", settings.namespace), timing, labelSelector=JOB_LABEL),
+            operator.jobs.relist(settings.namespace, timing.relist_seconds),
+            operator.events.run(),
+            _reconcile_for_ever(operator),
+            *([lease.keep()] if lease else []),
+        )
+    )
+    work.add_done_callback(lambda _: stop.set())
+
+    async def halt() -> None:
+        work.cancel()
+        await asyncio.wait([work])
+        for memory in operator.memories.values():
+            memory.stop_following()
+
+    await watch_jobs(settings, connection, operator.jobs, stop, halt)
+    await halt()
+    if not work.cancelled():
+        work.result()
+
+
+async def _reconcile_for_ever(operator: Operator) -> None:
+    async def timed(key: Key) -> float | None:
+        with operator.series.errors.count_exceptions(), operator.series.reconcile_seconds.time():
+            return await reconcile(operator, key)
+
+    # Before the first lists, every pod would look lost.
+    await operator.nodes.listed.wait()
+    await operator.pods.listed.wait()
+    await operator.queue.run(timed)
+
+
+async def _first_of(*parts: Coroutine[Any, Any, object]) -> None:
+    """Runs all until one ends, and raises what it raised."""
+    tasks = [asyncio.create_task(part) for part in parts]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    done.pop().result()

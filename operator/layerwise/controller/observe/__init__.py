@@ -1,0 +1,1 @@
+"""What the operator knows of jobs, pods, nodes and reports."""

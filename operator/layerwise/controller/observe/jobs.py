@@ -1,0 +1,71 @@
+"""The latest known state of every TrainingJob, fed by kopf's watch and by the operator's own writes."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import NoReturn
+
+from layerwise.api.names import PLURAL
+from layerwise.controller.kube.client import TRANSIENT_ERRORS, Client, Object, path, version_of
+from layerwise.controller.queue import Key
+
+_KEPT_METADATA = ("namespace", "name", "uid", "resourceVersion", "generation", "creationTimestamp", "labels")
+
+log = logging.getLogger(__name__)
+
+
+class Jobs:
+    def __init__(self, client: Client, wake: Callable[[Key], None]) -> None:
+        self._client, self._wake = client, wake
+        self._bodies: dict[Key, Object] = {}
+
+    def get(self, key: Key) -> Object | None:
+        return self._bodies.get(key)
+
+    def put(self, body: Object) -> None:
+        metadata = body["metadata"]
+        if "deletionTimestamp" in metadata:
+            return self.drop(body)
+        known = self._bodies.get(key := _key(body))
+        if known is None or version_of(body) > version_of(known):
+            self._bodies[key] = body | {
+                "metadata": {name: metadata[name] for name in _KEPT_METADATA if name in metadata}
+            }
+            self._wake(key)
+        return None
+
+    def drop(self, body: Object) -> None:
+        known = self._bodies.get(key := _key(body))
+        if known and known["metadata"]["uid"] == body["metadata"]["uid"]:
+            del self._bodies[key]
+            self._wake(key)
+
+    async def refresh(self, body: Object) -> bool:
+        """Ask the server. True if `body` is still the job's latest state."""
+        namespace, name = _key(body)
+        latest = await self._client.call_if_exists("GET", path(PLURAL, namespace, name))
+        if latest is None or latest["metadata"]["uid"] != body["metadata"]["uid"]:
+            self.drop(body)
+        if latest is not None:
+            self.put(latest)
+        return latest is not None and version_of(latest) == version_of(body)
+
+    async def relist(self, namespace: str | None, seconds: float) -> NoReturn:
+        """kopf says nothing of a job that was deleted while its watch was broken."""
+        while True:
+            await asyncio.sleep(seconds)
+            unseen = dict(self._bodies)
+            try:
+                async for page in self._client.pages(path(PLURAL, namespace)):
+                    for body in page["items"]:
+                        unseen.pop(_key(body), None)
+                        self.put(body)
+            except TRANSIENT_ERRORS as error:
+                log.warning("listing jobs: %r", error)
+                continue
+            for body in unseen.values():
+                self.drop(body)
+
+
+def _key(body: Object) -> Key:
+    return body["metadata"]["namespace"], body["metadata"]["name"]

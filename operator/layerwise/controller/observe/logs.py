@@ -1,0 +1,110 @@
+"""Reading tagged lines from pods' logs, which is how pods without credentials report."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+
+import aiohttp
+
+from layerwise.api.errors import InputError
+from layerwise.api.report import REPORT_TAG, Report
+from layerwise.controller.clock import Clock
+from layerwise.controller.kube.client import TRANSIENT_ERRORS, ApiError, Client, path, whole_lines
+from layerwise.controller.observe.documents import MOST_BYTES, parse
+from layerwise.controller.observe.pod import Cause, Pod
+from layerwise.controller.settings import Timing
+
+_TAIL_LINES = 2000
+_MOST_READ_BYTES = 32 * 2**20
+_FOLLOW_BYTES_PER_SECOND = 4 * 2**20
+_SHORTEST_PAUSE_SECONDS = 0.2
+# A kubelet can stop sending when it rotates a log, so a quiet stream is opened again.
+_QUIET_SECONDS = 60
+
+
+async def last_line(client: Client, pod: Pod, tag: str, most_bytes: int, timing: Timing) -> bytes | None:
+    """What follows the tag on the last line that has it."""
+    found = None
+    timeout = aiohttp.ClientTimeout(total=timing.request_seconds)
+    async with client.stream(
+        _url(pod), timeout, container=pod.container, tailLines=_TAIL_LINES, limitBytes=_MOST_READ_BYTES
+    ) as stream:
+        async for _, line in _tagged(stream, tag, most_bytes):
+            found = line or found
+    return found
+
+
+def unreadable(pod: Pod, error: Exception) -> Cause:
+    detail = error.message if isinstance(error, ApiError) else type(error).__name__
+    return Cause("LogUnreadable", f"The log of pod {pod.name} cannot be read: {detail}")
+
+
+class Follower:
+    """Keeps the latest report of one running pod."""
+
+    def __init__(self, client: Client, pod: Pod, timing: Timing, clock: Clock, changed: Callable[[], None]) -> None:
+        self.pod = pod
+        self.report: Report | None = None
+        self.trouble: Cause | None = None
+        self.progress_at: float | None = None
+        """When training last moved, or the log became readable. None while it is not, as silence then says nothing."""
+        self._client, self._timing, self._clock, self._changed = client, timing, clock, changed
+        self._task = asyncio.create_task(self._run())
+
+    def stop(self) -> None:
+        self._task.cancel()
+
+    async def _run(self) -> None:
+        while True:
+            try:
+                await self._follow()
+            except TRANSIENT_ERRORS as error:
+                self.progress_at, self.trouble = None, unreadable(self.pod, error)
+                self._changed()
+            await asyncio.sleep(self._timing.retry_seconds)
+
+    async def _follow(self) -> None:
+        timeout = aiohttp.ClientTimeout(sock_connect=self._timing.request_seconds, sock_read=_QUIET_SECONDS)
+        async with self._client.stream(
+            _url(self.pod), timeout, container=self.pod.container, follow="true", tailLines=_TAIL_LINES
+        ) as stream:
+            if self.progress_at is None:
+                self.progress_at, self.trouble = self._clock(), None
+                self._changed()
+            try:
+                async for size, line in _tagged(stream, REPORT_TAG, MOST_BYTES[Report]):
+                    if line:
+                        self._accept(line)
+                    # A pod that floods its log only delays its own reports.
+                    is_behind = size > 2**13
+                    await asyncio.sleep(size / _FOLLOW_BYTES_PER_SECOND if is_behind else _SHORTEST_PAUSE_SECONDS)
+            except (TimeoutError, aiohttp.ClientPayloadError):
+                return
+
+    def _accept(self, line: bytes) -> None:
+        try:
+            report = parse(Report, line)
+        except InputError as error:
+            self.trouble = Cause("BadReport", f"A report of pod {self.pod.name} was ignored: {error}")
+        else:
+            before = self.report
+            # Opening the log again repeats old lines.
+            if before and before.time and report.time and report.time <= before.time:
+                return
+            stepless = report.phase in ("Validating", "Saving") and report != before
+            if before is None or stepless or (report.steps, report.phase) != (before.steps, before.phase):
+                self.progress_at = self._clock()
+            self.report, self.trouble = report, None
+        self._changed()
+
+
+def _url(pod: Pod) -> str:
+    return path("pods", pod.owner.namespace, pod.name, "log")
+
+
+async def _tagged(stream: aiohttp.StreamReader, tag: str, most_bytes: int) -> AsyncIterator[tuple[int, bytes | None]]:
+    """For each block of the log: its size, and its last tagged line. Reports are cumulative, so others add nothing."""
+    marker = tag.encode()
+    async for block in whole_lines(stream, most_bytes + len(marker)):
+        start = block.rfind(b"\n" + marker) + 1
+        is_tagged = block.startswith(marker, start)
+        yield len(block), block[start + len(marker) : block.index(b"\n", start)] if is_tagged else None

@@ -1,0 +1,98 @@
+"""The cluster's nodes, and what pods that are no job's request on them."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+
+from layerwise.api.names import JOB_LABEL
+from layerwise.controller.kube.client import Client, Object, path
+from layerwise.controller.kube.mirror import Mirror
+from layerwise.controller.observe.pod import requests_of
+from layerwise.controller.observe.pods import Usage, add_usage
+from layerwise.planner.gpus import GpuTable
+from layerwise.planner.nodes import Node, read_node
+
+_OTHER_PODS = {
+    "labelSelector": f"!{JOB_LABEL}",
+    "fieldSelector": "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed",
+}
+# A list is reused for this many times as long as it took: a small cluster is always fresh, and a large one is cheap.
+_REUSE_FACTOR = 10
+_SHORTEST_REUSE_SECONDS = 0.5
+_LONGEST_REUSE_SECONDS = 30
+
+
+@dataclass(slots=True)
+class _Entry:
+    uid: str
+    ready: bool
+    empty: Node
+    taken: tuple[object, ...] = ()
+    rest: Node | None = None
+
+
+class Nodes(Mirror):
+    def __init__(self, gpu_table: GpuTable, readiness_changed: Callable[[str], None]) -> None:
+        super().__init__()
+        self._gpu_table, self._readiness_changed = gpu_table, readiness_changed
+        self._entries: dict[str, _Entry] = {}
+
+    def is_ready(self, name: str) -> bool:
+        return name in self._entries and self._entries[name].ready
+
+    def empty(self) -> list[Node]:
+        return [entry.empty for entry in self._entries.values()]
+
+    def without(self, *usages: Usage) -> list[Node]:
+        """Every node, less what is taken on it."""
+        nodes = []
+        for name, entry in self._entries.items():
+            taken = tuple(usage[name] for usage in usages if name in usage)
+            if entry.rest is None or taken != entry.taken:
+                entry.taken, entry.rest = taken, reduce(Node.minus, taken, entry.empty)
+            nodes.append(entry.rest)
+        return nodes
+
+    def put(self, item: Object) -> None:
+        name = item["metadata"]["name"]
+        conditions = item.get("status", {}).get("conditions", ())
+        ready = all(condition["status"] == "True" for condition in conditions if condition["type"] == "Ready")
+        was_ready = self.is_ready(name)
+        self._entries[name] = _Entry(item["metadata"]["uid"], ready, read_node(item, gpu_table=self._gpu_table))
+        if ready != was_ready:
+            self._readiness_changed(name)
+
+    def drop(self, item: Object) -> None:
+        self._remove(item["metadata"]["name"])
+
+    def keep_only(self, uids: set[str]) -> None:
+        for name in [name for name, entry in self._entries.items() if entry.uid not in uids]:
+            self._remove(name)
+
+    def _remove(self, name: str) -> None:
+        if self._entries.pop(name, None):
+            self._readiness_changed(name)
+
+
+class OtherPods:
+    """Listed when a plan needs them. Watching them all would cost memory and time while no job is being planned."""
+
+    def __init__(self, client: Client, namespace: str | None) -> None:
+        self._client, self._namespace = client, namespace
+        self._usage: Usage = {}
+        self._good_until = 0.0
+        self._lock = asyncio.Lock()
+
+    async def usage(self) -> Usage:
+        async with self._lock:
+            if (began := time.monotonic()) >= self._good_until:
+                usage: Usage = {}
+                async for page in self._client.pages(path("pods", self._namespace), **_OTHER_PODS):
+                    for item in page["items"]:
+                        add_usage(usage, item["spec"]["nodeName"], requests_of(item))
+                reuse = (time.monotonic() - began) * _REUSE_FACTOR
+                self._good_until = time.monotonic() + min(max(reuse, _SHORTEST_REUSE_SECONDS), _LONGEST_REUSE_SECONDS)
+                self._usage = usage
+            return self._usage

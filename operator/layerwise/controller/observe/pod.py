@@ -1,0 +1,163 @@
+"""What the operator keeps of a pod: the few facts that its policies read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from layerwise.api.base import GROUP
+from layerwise.api.errors import InputError
+from layerwise.api.names import ATTEMPT_LABEL, INDEX_LABEL, MAIN_CONTAINER_ANNOTATION, ROLE_LABEL
+from layerwise.controller.clock import to_seconds
+from layerwise.controller.kube.client import Object, version_of
+from layerwise.controller.kube.owned import Owner
+from layerwise.planner.demands import pod_requests
+
+SPEC_ANNOTATION = f"{GROUP}/spec-hash"
+PLANNED_NODE_ANNOTATION = f"{GROUP}/planned-node"
+PLAN_READY_ANNOTATION = f"{GROUP}/plan-ready"
+
+_ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
+
+
+class Cause(NamedTuple):
+    reason: str
+    message: str = ""
+
+
+class Exit(NamedTuple):
+    code: int | None
+    """None if the pod failed before its main container ran."""
+    reason: str
+    message: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    owner: Owner
+    name: str
+    uid: str
+    role: str
+    index: int
+    attempt: int
+    spec_hash: str = ""
+    container: str = ""
+    created_at: float = 0
+    node: str | None = None
+    bound_at: float | None = None
+    planned_node: str | None = None
+    requests: Mapping[str, float] = field(default_factory=dict)
+    gated: bool = False
+    obstacle: Cause | None = None
+    """Why it cannot be scheduled or started."""
+    started: bool = False
+    exit: Exit | None = None
+    disruption: Cause | None = None
+    """What ended it from outside, or is about to."""
+    stopped: bool = False
+    """It holds nothing on its node any more."""
+    lingers: bool = False
+    """A sidecar outlives the main container, and has not been told to stop."""
+    grace_seconds: int | None = None
+    """Set once it is being deleted."""
+    finalizers: tuple[str, ...] = ()
+    knows_plan: bool = False
+    version: int = field(default=0, compare=False)
+
+    @property
+    def succeeded(self) -> bool:
+        """A program may exit 0 when it is told to stop, which is no success."""
+        return self.exit is not None and self.exit.code == 0 and self.disruption is None
+
+    @property
+    def failed(self) -> bool:
+        return self.exit is not None and self.exit.code != 0
+
+
+def read_pod(item: Object, owner: Owner) -> Pod:
+    metadata, spec, status = item["metadata"], item["spec"], item.get("status", {})
+    labels, annotations = metadata.get("labels", {}), metadata.get("annotations", {})
+    conditions = {condition["type"]: condition for condition in status.get("conditions", ())}
+    states = {container["name"]: container.get("state", {}) for container in status.get("containerStatuses", ())}
+    container = annotations.get(MAIN_CONTAINER_ANNOTATION, "")
+    main = states.get(container, {})
+    stopped = status.get("phase") in ("Succeeded", "Failed")
+    ending = _exit(status, main)
+    scheduled = conditions.get("PodScheduled", {})
+    bound_at = to_seconds(scheduled.get("lastTransitionTime") or metadata["creationTimestamp"])
+    has_sidecar = any("running" in state for state in states.values()) and spec.get("activeDeadlineSeconds") != 1
+    return Pod(
+        owner=owner,
+        name=metadata["name"],
+        uid=metadata["uid"],
+        role=labels.get(ROLE_LABEL, ""),
+        index=_number(labels.get(INDEX_LABEL, "")),
+        attempt=_number(labels.get(ATTEMPT_LABEL, "")),
+        spec_hash=annotations.get(SPEC_ANNOTATION, ""),
+        container=container,
+        created_at=to_seconds(metadata["creationTimestamp"]),
+        node=spec.get("nodeName"),
+        bound_at=bound_at if spec.get("nodeName") else None,
+        planned_node=annotations.get(PLANNED_NODE_ANNOTATION),
+        requests={} if stopped else requests_of(item),
+        gated=bool(spec.get("schedulingGates")),
+        obstacle=_obstacle(status, scheduled),
+        started="running" in main or "terminated" in main,
+        exit=ending,
+        disruption=_disruption(metadata, status, conditions.get("DisruptionTarget", {}), ending),
+        stopped=stopped,
+        lingers=ending is not None and not stopped and has_sidecar,
+        grace_seconds=metadata.get("deletionGracePeriodSeconds", 0) if "deletionTimestamp" in metadata else None,
+        finalizers=tuple(metadata.get("finalizers", ())),
+        knows_plan=PLAN_READY_ANNOTATION in annotations,
+        version=version_of(item),
+    )
+
+
+def requests_of(item: Object) -> dict[str, float]:
+    try:
+        return pod_requests(item["spec"])
+    except InputError:
+        # An amount such as 1e900 is valid, fits no node, and must not stop the planning of other jobs.
+        return {}
+
+
+def _number(label: str) -> int:
+    return int(label) if label.isdecimal() else 0
+
+
+def _exit(status: Object, main: Object) -> Exit | None:
+    ended = main.get("terminated")
+    if ended is None and status.get("phase") == "Failed":
+        inits = (container.get("state", {}).get("terminated") for container in status.get("initContainerStatuses", ()))
+        ended = next((state for state in inits if state and state["exitCode"]), None)
+    if status.get("phase") == "Failed" and status.get("reason"):
+        return Exit(ended["exitCode"] if ended else None, status["reason"], status.get("message", ""))
+    if ended:
+        return Exit(ended["exitCode"], ended.get("reason") or "Error", ended.get("message", ""))
+    return {"Succeeded": Exit(0, "Completed"), "Failed": Exit(None, "Error")}.get(status.get("phase", ""))
+
+
+def _disruption(metadata: Object, status: Object, target: Object, ending: Exit | None) -> Cause | None:
+    deleted = "deletionTimestamp" in metadata
+    # The condition alone is only an intention, which may be withdrawn.
+    if target.get("status") == "True" and (deleted or ending):
+        return Cause(target.get("reason", "Evicted"), target.get("message", ""))
+    reason, message = status.get("reason", ""), status.get("message", "")
+    # A pod's reason is the kubelet's own doing, unless the pod overran a limit that it set itself.
+    overran = reason == "DeadlineExceeded" or (reason == "Evicted" and "exceed" in message and "limit" in message)
+    if status.get("phase") == "Failed" and reason and not overran:
+        return Cause(reason, message)
+    if ending and ending.reason == "ContainerStatusUnknown" and not deleted:
+        return Cause(ending.reason, ending.message)
+    return Cause("Deleted") if deleted else None
+
+
+def _obstacle(status: Object, scheduled: Object) -> Cause | None:
+    if scheduled.get("status") == "False" and scheduled.get("reason") != "SchedulingGated":
+        return Cause("Unschedulable", scheduled.get("message", ""))
+    for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+        waiting = container.get("state", {}).get("waiting", {})
+        if (reason := waiting.get("reason")) and reason not in _ORDINARY_WAITS:
+            # The kubelet alternates between the two for as long as a pull fails.
+            return Cause("ImagePullBackOff" if reason == "ErrImagePull" else reason, waiting.get("message", ""))
+    return None

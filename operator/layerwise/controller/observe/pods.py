@@ -1,0 +1,107 @@
+"""The pods of all jobs, and what they request on each node."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from layerwise.api.names import JOB_LABEL
+from layerwise.controller.kube.client import Object, version_of
+from layerwise.controller.kube.mirror import Mirror
+from layerwise.controller.kube.owned import owner_of
+from layerwise.controller.observe.pod import Cause, Pod, read_pod
+from layerwise.controller.queue import Key
+
+Usage = dict[str, dict[str, float]]
+"""Requested amounts, by node and resource."""
+
+
+def add_usage(usage: Usage, node: str | None, requests: Mapping[str, float], times: int = 1) -> None:
+    """Replaces the node's entry, so that a shallow copy of `usage` is a snapshot."""
+    if node and requests:
+        totals = dict(usage.pop(node, ()))
+        for resource, amount in requests.items():
+            totals[resource] = round(totals.get(resource, 0) + times * amount, 3)
+        if any(totals.values()):
+            usage[node] = totals
+
+
+class Pods(Mirror):
+    def __init__(self, wake: Callable[[Key], None]) -> None:
+        super().__init__()
+        self._wake = wake
+        self._live: defaultdict[Key, dict[str, Pod]] = defaultdict(dict)
+        self._departed: defaultdict[Key, dict[str, Pod]] = defaultdict(dict)
+        self.usage: Usage = {}
+        """A pod that waits for the scheduler counts on its planned node, so that the next plan goes elsewhere."""
+
+    def of(self, key: Key) -> list[Pod]:
+        """Those of earlier jobs of the name too."""
+        return list(self._live.get(key, {}).values())
+
+    def departed(self, key: Key) -> list[Pod]:
+        """The last state of deleted pods, which says how they ended."""
+        return list(self._departed.get(key, {}).values())
+
+    def forget_departed(self, key: Key) -> None:
+        self._departed.pop(key, None)
+
+    def wake_jobs_on(self, node: str) -> None:
+        for key, pods in self._live.items():
+            if any(pod.node == node for pod in pods.values()):
+                self._wake(key)
+
+    def wrote(self, item: Object) -> None:
+        """Know of the operator's own write at once, unless the watch is past it and may have seen the pod deleted."""
+        if version_of(item) > self.version:
+            self.put(item)
+
+    def put(self, item: Object) -> None:
+        key, known = self._find(item)
+        if known and known.version >= version_of(item):
+            return
+        owner = owner_of(item)
+        if owner is None or owner.name != key[1]:
+            if known:
+                self._remove(key, known)
+            return
+        pod = read_pod(item, owner)
+        if known and known.uid == pod.uid and known.exit:
+            # Deleting a pod, or stopping its sidecars, does not change how it ended. But a kubelet may give its
+            # reason for killing a pod only after the exit code.
+            given_late = pod.disruption if pod.grace_seconds is None else None
+            pod = replace(pod, exit=known.exit, disruption=known.disruption or given_late)
+        self._live[key][pod.name] = pod
+        self._account(known, pod)
+        if pod != known:
+            self._wake(key)
+
+    def drop(self, item: Object) -> None:
+        key, known = self._find(item)
+        if known and known.uid == item["metadata"]["uid"]:
+            self.put(item)
+            if last := self._find(item)[1]:
+                self._remove(key, last)
+
+    def keep_only(self, uids: set[str]) -> None:
+        for key in list(self._live):
+            for pod in self.of(key):
+                if pod.uid not in uids and pod.version <= self.version:
+                    self._remove(key, pod)
+
+    def _find(self, item: Object) -> tuple[Key, Pod | None]:
+        metadata = item["metadata"]
+        key = metadata["namespace"], metadata.get("labels", {}).get(JOB_LABEL, "")
+        return key, self._live.get(key, {}).get(metadata["name"])
+
+    def _remove(self, key: Key, pod: Pod) -> None:
+        del self._live[key][pod.name]
+        if not self._live[key]:
+            del self._live[key]
+        self._account(pod, None)
+        self._departed[key][pod.name] = pod if pod.exit or pod.disruption else replace(pod, disruption=Cause("Deleted"))
+        self._wake(key)
+
+    def _account(self, before: Pod | None, after: Pod | None) -> None:
+        for pod, times in ((before, -1), (after, 1)):
+            if pod:
+                add_usage(self.usage, pod.node or pod.planned_node, pod.requests, times)

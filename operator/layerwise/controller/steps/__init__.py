@@ -1,0 +1,1 @@
+"""The steps of a reconcile, which act on what the policies decide."""

@@ -1,0 +1,107 @@
+"""From pods that exist to pods that have nodes, and a plan for exactly those nodes."""
+
+from dataclasses import replace
+
+from layerwise.api.plan import Plan
+from layerwise.controller.build import kueue
+from layerwise.controller.context import Turn
+from layerwise.controller.kube.client import path
+from layerwise.controller.kube.owned import BlockedError
+from layerwise.controller.observe.pod import PLAN_READY_ANNOTATION
+from layerwise.controller.observe.record import final_plan_key, save_record
+from layerwise.controller.policies.gang import patience
+from layerwise.controller.policies.success import CHIEF
+from layerwise.controller.steps import recovery, running
+from layerwise.planner import NoFitError
+
+_SLOWEST_RETRY_FACTOR = 6
+
+
+def wait_to_be_mended(turn: Turn, error: BlockedError) -> None:
+    """Nothing announces that a quota or a policy has changed, so the job keeps asking."""
+    turn.status.wait(error.reason, str(error), warning=True)
+    soonest = turn.timing.retry_seconds
+    turn.wake_after(min(max(soonest, turn.age("blocked") / 10), soonest * _SLOWEST_RETRY_FACTOR))
+    if error.reason == "QuotaExceeded":
+        _make_room(turn, [pod.created_at for pod in turn.pods().values()])
+
+
+async def has_nodes(turn: Turn) -> bool:
+    # Training does not wait for an evaluator, so neither does the job.
+    pods = [pod for pod in turn.pods().values() if pod.role != "evaluator"]
+    unbound = [pod for pod in pods if pod.node is None]
+    if not unbound:
+        return True
+    await running.explain_wait(turn, "Scheduling", "Waiting for the scheduler")
+    is_refused = any(pod.obstacle for pod in unbound)
+    if is_refused and not _make_room(turn, [pod.bound_at for pod in pods if pod.bound_at is not None]):
+        await _plan_for_other_nodes(turn)
+    return False
+
+
+def enlist(turn: Turn) -> None:
+    if turn.lacks_room:
+        turn.operator.waiting[turn.key] = turn.seniority
+    else:
+        turn.operator.waiting.pop(turn.key, None)
+
+
+async def settle_plan(turn: Turn) -> bool:
+    """Hands the chief its plan. False if there is none yet for these nodes."""
+    record, pods, key = turn.record, turn.pods(), final_plan_key(turn.status.attempt.number)
+    plan = record.plan
+    assert plan is not None
+    if len(pods) < len(plan.tasks):
+        return False
+    if record.final_key != key:
+        bound = [task.model_copy(update={"node": pods[task.role, task.index].node}) for task in plan.tasks]
+        if turn.down_nodes(list(pods.values())):
+            return False
+        # The pods of a queued job ask for other amounts than the planner chose.
+        if bound != plan.tasks or kueue.is_queued(turn.job):
+            try:
+                plan = await turn.operator.queue.aside(turn.operator.planning.final(turn.problem(), bound))
+            except NoFitError as error:
+                message = f"The pods were bound to nodes that cannot hold the model: {error}"
+                recovery.restart(turn, "NodesUnfit", message, pause_seconds=turn.timing.gang_seconds)
+                return False
+        settled = replace(record, plan=plan, final_key=key)
+        await save_record(turn.client, turn.owner, settled)
+        turn.memory.record = settled
+    turn.status.show_plan(plan)
+    if not (chief := pods[CHIEF]).knows_plan:
+        # A change to the pod makes its kubelet refresh the mounted plan now, and not in a minute.
+        patch = {"metadata": {"uid": chief.uid, "annotations": {PLAN_READY_ANNOTATION: "true"}}}
+        if patched := await turn.client.call_if_exists("PATCH", path("pods", turn.owner.namespace, chief.name), patch):
+            turn.operator.pods.wrote(patched)
+    return True
+
+
+def _make_room(turn: Turn, held_since: list[float]) -> bool:
+    """True if the job gives up its pods. A queue's jobs are the queue's business, and a running program keeps its."""
+    if kueue.is_queued(turn.job) or turn.status.attempt.training:
+        return False
+    turn.lacks_room, unit = True, turn.timing.gang_seconds
+    if not held_since:
+        return False
+    hold, pause = patience(turn.seniority, turn.operator.waiting.values())
+    # A rival may come at any time, and does not wake this job.
+    turn.wake_after(unit / 2)
+    if not turn.is_due(min(held_since) + hold * unit):
+        return False
+    message = f"The job had only some of its pods, and gave them up for a while. {turn.status.value.message}"
+    recovery.restart(turn, "MakingRoom", message, pause_seconds=pause * unit)
+    return True
+
+
+async def _plan_for_other_nodes(turn: Turn) -> None:
+    """Pods cannot change what they ask for, so if the job now fits on other hardware it needs new ones."""
+    plan = turn.record.plan
+    if plan and turn.job.spec.model and turn.lacks_room and turn.every("refit", turn.timing.gang_seconds / 2):
+        other = await turn.operator.queue.aside(turn.operator.planning.fitting_now(turn.problem()))
+        if other and _demands(other) != _demands(plan):
+            recovery.restart(turn, "NodesChanged", "The job now fits on other nodes than it waited for")
+
+
+def _demands(plan: Plan) -> list[object]:
+    return [(task.role, task.cores, task.memory_bytes, task.gpu, task.node_labels) for task in plan.tasks]
