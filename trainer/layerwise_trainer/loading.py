@@ -146,21 +146,18 @@ def _build(spec: JobSpec, data: DataSpec, sources: Sources | None, folder: Path)
         shape = example_shape(sources.train, data) if sources else tuple(data.shape) or None
         args = find_builtin(spec.model.name).arguments(args, shape, partial(count_classes, sources))
     keras.backend.clear_session(free_memory=False)
-    try:
-        with deferred_weights() as assigned:
-            model = build_model(spec.model, args, spec.training, folder)
-            refuse_unsupported(model)
-            compiled, declared = take_compiled(model), declared_inputs(model)
-            if sources is None:
-                plans, structure = synthetic.plan_synthetic_inputs(declared, data)
-            else:
-                scale = not rescales_pixels(model) if data.scale_pixels is None else data.scale_pixels
-                plans, structure = plan_inputs(declared, sources.train, data, scale=scale)
-            probe = probe_model(model, input_specs(plans, structure))
-            apply_fine_tuning(model, spec.model, folder)
-            refuse_unfinishable(model)
-    finally:
-        keras.config.set_dtype_policy("float32")
+    with deferred_weights() as assigned:
+        model = build_model(spec.model, args, spec.training, folder)
+        refuse_unsupported(model)
+        compiled, declared = take_compiled(model), declared_inputs(model)
+        if sources is None:
+            plans, structure = synthetic.plan_synthetic_inputs(declared, data)
+        else:
+            scale = not rescales_pixels(model) if data.scale_pixels is None else data.scale_pixels
+            plans, structure = plan_inputs(declared, sources.train, data, scale=scale)
+        probe = probe_model(model, input_specs(plans, structure))
+        apply_fine_tuning(model, spec.model, folder)
+        refuse_unfinishable(model)
     for plan, limit in zip(plans, probe.index_limits, strict=True):
         if limit is not None:
             plan.index_limit, plan.scale = limit, False

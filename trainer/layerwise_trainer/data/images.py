@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from layerwise.api.errors import InputError
 from layerwise_trainer.data.preprocessing import ImagePlan
@@ -41,7 +41,7 @@ def open_image(file: str | bytes) -> Image.Image:
 
 
 def unreadable(where: str, error: Exception) -> InputError:
-    reason = f"it is not one of {', '.join(FORMATS)}" if isinstance(error, Image.UnidentifiedImageError) else error
+    reason = f"it is not one of {', '.join(FORMATS)}" if isinstance(error, UnidentifiedImageError) else error
     return InputError(f"{where}: cannot read the image: {reason}")
 
 

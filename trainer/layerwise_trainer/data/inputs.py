@@ -26,7 +26,7 @@ def example_shape(source: Source, spec: DataSpec) -> Shape:
     key = _only_key(source)
     if holds_images(source, key, spec.image):
         return natural_shape(source, key, spec.image)
-    return source.template.inputs[key].shape[1:]
+    return tuple(source.template.inputs[key].shape[1:])
 
 
 def plan_inputs(declared: Any, source: Source, spec: DataSpec, *, scale: bool) -> tuple[list[InputPlan], Any]:
@@ -94,6 +94,9 @@ class InputReader:
             require(np.isfinite(values), values, located, "the value", "is not a finite number")
             if plan.index_limit or self._dtype.kind != "f":
                 require(values == np.rint(values), values, located, "the value", f"for {plan.name} is not whole")
+        if plan.scale and plan.pixels and values.dtype not in (np.uint8, object):
+            problem = "is above 1, but training scaled uint8 pixels to 0..1. Give uint8, or divide by 255"
+            require(values <= 1, values, located, "the value", problem)
         if plan.index_limit:
             problem = f"is outside the embedding of {plan.name}, whose rows are 0 to {plan.index_limit - 1}"
             require((values >= 0) & (values < plan.index_limit), values, located, "the index", problem)
@@ -142,6 +145,8 @@ def _places(names: list[str], ports: list[Port], source: Source) -> list[tuple[s
 def _plan(
     port: Port | None, source: Source, key: str, columns: Sequence[str] | None, spec: DataSpec, scale: bool
 ) -> InputPlan:
+    if port and port.dtype == "string":
+        raise InputError(f"spec.model: input {port.name!r} takes text. Turn it into numbers in a data factory")
     array, image = source.template.inputs[key], None
     shape = array.shape[1:] if columns is None else (len(columns),)
     if holds_images(source, key, spec.image):
@@ -149,8 +154,6 @@ def _plan(
         shape = (*image.crop, image.channels)
     if port is None:
         port = Port(key or "the input", shape, array.dtype.name if array.dtype.kind in "ib" else "float32")
-    if port.dtype == "string":
-        raise InputError(f"spec.model: input {port.name!r} takes text. Turn it into numbers in a data factory")
     if None in port.shape:
         # An open size takes the data's, and one channel may be left out.
         fitted = (*shape, 1) if len(shape) == len(port.shape) - 1 else shape
@@ -164,7 +167,8 @@ def _plan(
         columns=list(columns) if columns else None,
         shape=fitted,
         dtype=port.dtype,
-        scale=scale and "float" in port.dtype,
+        scale=scale and "float" in port.dtype and columns is None,
+        pixels=array.dtype in (np.uint8, object),
         image=image,
     )
 
@@ -181,6 +185,7 @@ def _column_indices(plan: InputPlan, source: Source) -> Array | None:
 
 def _misfit(name: str, wanted: Sequence[int | None], source: Source, shape: Shape) -> InputError:
     return InputError(
-        f"spec.model does not fit the data: its input {name!r} has shape {tuple(wanted)}, but the examples of {source.name} "
-        f"have shape {shape}" + (". To resize images, set spec.data.image.resize" if len(shape) in (2, 3) else "")
+        f"spec.model does not fit the data: its input {name!r} has shape {tuple(wanted)}, but the examples of "
+        f"{source.name} have shape {shape}"
+        + (". To resize images, set spec.data.image.resize" if len(shape) in (2, 3) else "")
     )

@@ -116,7 +116,8 @@ class LabelReader:
                 )
             known = names or [str(index) for index in range(target.classes)]
             numbers = {class_name(name): index for index, name in enumerate(known)}
-            self._numbers = np.array([numbers.get(name, -1) for name in source.classes])
+            folded = {name.casefold(): index for name, index in numbers.items() if len(name) > 1}
+            self._numbers = np.array([numbers.get(name, folded.get(name.casefold(), -1)) for name in source.classes])
             if len(known) > target.classes:
                 raise InputError(
                     f"spec.model does not fit the data: it tells {target.classes} classes apart, but {source.name} has "

@@ -37,6 +37,12 @@ class Selection:
         indices: Array = positions + runs
         return np.where(indices >= self._picked(runs), indices + 1, indices)
 
+    def contains(self, indices: Array) -> Array:
+        if not self.held_out:
+            return np.ones(len(indices), bool)
+        held_out = indices == self._picked(((indices + 1) * self.held_out - 1) // self.total)
+        return np.asarray(held_out == self.validation)
+
     def _picked(self, runs: Array) -> Array:
         start, stop = runs * self.total // self.held_out, (runs + 1) * self.total // self.held_out
         mixed = (runs.astype(np.uint64) + 1) * 0x9E3779B97F4A7C15

@@ -29,6 +29,8 @@ class InputPlan(Document):
     dtype: str
     scale: bool = False
     """Whether uint8 values are divided by 255."""
+    pixels: bool = False
+    """Whether the training examples were uint8, or image files."""
     index_limit: int | None = None
     """The rows of the embedding that looks it up."""
     image: ImagePlan | None = None

@@ -166,7 +166,7 @@ class Sources:
     def class_names(self) -> list[str] | None:
         """The classes in the order of the model's outputs."""
         if self.train.classes is not None:
-            return sorted(self.train.classes)
+            return sorted(set(self.train.classes))
         return list(self.classes) if self.classes else None
 
 

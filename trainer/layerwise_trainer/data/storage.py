@@ -98,8 +98,10 @@ class FileArray:
         bounds = [*(starts * size).tolist(), rows.nbytes]
         with reading(self.name):
             for start, stop, place in zip(bounds, bounds[1:], (indices[starts] * size + offset).tolist(), strict=False):
-                if os.preadv(descriptor, [target[start:stop]], place) != stop - start:
-                    raise EOFError("it became shorter while it was being read")
+                while start < stop:
+                    if not (done := os.preadv(descriptor, [target[start:stop]], place)):
+                        raise EOFError("it became shorter while it was being read")
+                    start, place = start + done, place + done
         return rows
 
     def _open(self) -> Opened:

@@ -38,7 +38,7 @@ def plan_synthetic_inputs(declared: Any, spec: DataSpec) -> tuple[list[InputPlan
 def synthetic_pool(plans: Sequence[InputPlan], targets: Sequence[Target], seed: int) -> ArraySource:
     """The different examples, of which an epoch is a repetition."""
     random = np.random.default_rng(seed)
-    example_bytes = 4 * sum(math.prod(part.shape) for part in (*plans, *targets))
+    example_bytes = 4 * (sum(math.prod(plan.shape) for plan in plans) + sum(math.prod(t.shape) for t in targets))
     # Odd, so that successive batches differ.
     count = min(max(POOL_BYTES // example_bytes, 16), 65536) | 1
 

@@ -11,11 +11,9 @@ from pydantic import Field, PositiveInt
 from layerwise.api.base import Spec
 from layerwise.api.data import ImageSpec
 from layerwise.api.ensemble import VOTED_PERCEPTRON, EnsembleArgs
-from layerwise.api.ensemble import VOTED_PERCEPTRON, EnsembleArgs
 from layerwise.api.errors import InputError
 from layerwise.api.job import JobSpec
 from layerwise.api.training import OptimizerSpec, PlateauSpec
-from layerwise_trainer.ensemble import model as ensemble
 from layerwise_trainer.ensemble import model as ensemble
 from layerwise_trainer.models import networks
 
@@ -37,10 +35,6 @@ class CnnArgs(Args):
 
 class AlexNetArgs(Args):
     dropout: Rate | None = None
-
-
-class VotedArgs(Args, EnsembleArgs):
-    pass
 
 
 @dataclass(frozen=True)
@@ -101,7 +95,6 @@ BUILTINS = {
     "cnn": Builtin(networks.cnn, CnnArgs, input_shape=_as_image),
     "alexnet": Builtin(networks.alexnet, AlexNetArgs, 1000, input_shape=lambda _: None, complete=_alexnet_recipe),
     VOTED_PERCEPTRON: Builtin(ensemble.build, EnsembleArgs),
-    VOTED_PERCEPTRON: Builtin(ensemble.build, VotedArgs),
 }
 
 

@@ -56,12 +56,17 @@ def rescales_pixels(model: keras.Model) -> bool:
     return any(isinstance(scale, float) and 0 < scale < 0.01 for scale in scales)
 
 
+def build_on(model: keras.Model, inputs: Any) -> None:
+    """Gives a model that has seen no data its weights. `inputs` are TensorSpecs."""
+    if not all(layer.built for layer in (model, *all_layers(model))):
+        model(keras.tree.map_structure(lambda spec: keras.KerasTensor(spec.shape, spec.dtype.name), inputs))
+
+
 def probe_model(model: keras.Model, inputs: Any) -> Probe:
     """Builds the model if need be, and traces it on TensorSpecs. Nothing is computed."""
     shapes = keras.tree.map_structure(lambda spec: str(spec.shape[1:]), inputs)
     with blamed_on(f"spec.model does not fit the data, whose examples have shape {shapes}"):
-        if not all(layer.built for layer in (model, *all_layers(model))):
-            model(keras.tree.map_structure(lambda spec: keras.KerasTensor(spec.shape, spec.dtype.name), inputs))
+        build_on(model, inputs)
         graph = tf.__internal__.FuncGraph("probe")
         with graph.as_default():
             fed = keras.tree.map_structure(lambda spec: tf.compat.v1.placeholder(spec.dtype, spec.shape), inputs)
@@ -77,6 +82,11 @@ def probe_model(model: keras.Model, inputs: Any) -> Probe:
     tensors = keras.tree.flatten(outputs)
     if not all(isinstance(tensor, tf.Tensor) and tensor.shape.rank for tensor in tensors):
         raise InputError(f"spec.model: each output must be a tensor with a batch axis and a known rank, got {outputs}")
+    if fixed := [tensor.shape[0] for tensor in tensors if tensor.shape[0] is not None]:
+        raise InputError(
+            f"spec.model: an output has the fixed batch size {fixed[0]}, but workers take shares of a batch. "
+            "Use -1 for the batch axis in reshapes"
+        )
     ports = [
         Port(name, tuple(tensor.shape[1:]), tensor.dtype.name, _ending(tensor))
         for name, tensor in zip(_output_names(model, outputs), tensors, strict=True)
@@ -109,5 +119,8 @@ def _index_limit(tensor: tf.Tensor) -> int | None:
         if operation.type in ("GatherV2", "ResourceGather") and operation.inputs[1] is tensor:
             limits.append(operation.inputs[0].shape[0])
         elif operation.type in _KEEP_VALUES and operation.inputs[0] is tensor:
+            limits.append(_index_limit(operation.outputs[0]))
+        elif operation.type == "SelectV2" and operation.inputs[2] is tensor:
+            # Keras first wraps negative indices around.
             limits.append(_index_limit(operation.outputs[0]))
     return min(filter(None, limits), default=None)

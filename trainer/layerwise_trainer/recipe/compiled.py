@@ -23,6 +23,10 @@ def take_compiled(model: keras.Model) -> Compiled:
     if not model.compiled:
         return Compiled()
     given = model._compile_config.config
+    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    if isinstance(rate := getattr(optimizer, "_learning_rate", None), keras.Variable):
+        # A rate that was assigned after compiling would be forgotten with the scope that the model is built in.
+        rate._initializer = keras.initializers.Constant(float(rate.value))
     compiled = Compiled(
         model.optimizer, *(given[key] for key in ("loss", "loss_weights", "metrics", "weighted_metrics"))
     )

@@ -79,7 +79,7 @@ class MetricSet:
             _update(measure, metric, *parts[measure.head])
 
     def result(self) -> dict[str, Any]:
-        results = {}
+        results: dict[str, Any] = {}
         for measure, metric in self._metrics:
             value = metric.result()
             results.update(value if isinstance(value, dict) else {measure.name: value})

@@ -47,6 +47,8 @@ def plan_optimization(training: TrainingSpec, compiled: Any, folder: Path) -> Op
         kind, config, rate = type(inherited), inherited.get_config(), inherited._learning_rate
         if callable(rate) and not isinstance(rate, _Schedule):
             raise InputError("spec.model: its learning rate is a Python function. Use a Keras schedule")
+        if getattr(inherited, "_exclude_from_weight_decay", None):
+            raise InputError("spec.model: exclude_from_weight_decay was given variables. Give it var_names instead")
         config["learning_rate"] = rate if isinstance(rate, _Schedule) else config["learning_rate"]
     config |= _overrides(spec, kind)
     clips = [config.pop(name, None) for name in _CLIPS]
@@ -60,9 +62,8 @@ def plan_optimization(training: TrainingSpec, compiled: Any, folder: Path) -> Op
 
     def make() -> keras.optimizers.Optimizer:
         optimizer = kind(**config)
-        for name, value in vars(inherited).items() if inherited else ():
-            if name.startswith("_exclude_from_weight_decay"):
-                setattr(optimizer, name, value)
+        if pattern := getattr(inherited, "_exclude_from_weight_decay_pattern", None):
+            optimizer.exclude_from_weight_decay(var_names=[pattern.pattern])
         return optimizer
 
     with blamed_on(_FIELD):

@@ -1,0 +1,163 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from layerwise.api.errors import InputError
+from tests.recipe.jobs import allocated, everything, factory, load, save_npz, scores
+
+CLASSES = np.arange(40) % 3
+
+
+def ending_in(folder, *layers):
+    return factory(folder, f"return keras.Sequential([keras.Input((4,)), {', '.join(f'layers.{x}' for x in layers)}])")
+
+
+@pytest.mark.parametrize("labels", [CLASSES, np.eye(3)[CLASSES]], ids=["numbers", "one-hot"])
+@pytest.mark.parametrize("loss", [None, "categorical_crossentropy"])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        ["Dense(3)"],
+        ["Dense(3, 'softmax')"],
+        ["Dense(3, 'log_softmax')"],
+        ["Dense(3)", "Softmax()", "Reshape((1, 3))", "GlobalAveragePooling1D()"],
+    ],
+)
+def test_cross_entropy_is_right_for_logits_and_for_probabilities(tmp_path, ending, loss, labels):
+    x, _ = save_npz(tmp_path, y=labels)
+    workload = load(tmp_path, ending_in(tmp_path, *ending), loss=loss)
+    result = scores(workload)
+    logits = x @ workload.model.get_weights()[0]
+    expected = np.mean(np.log(np.exp(logits).sum(axis=1)) - logits[np.arange(40), CLASSES])
+    assert result == pytest.approx({"loss": expected, "accuracy": np.mean(logits.argmax(axis=1) == CLASSES)}, rel=1e-5)
+
+
+@pytest.mark.parametrize("ending", ["Dense(1)", "Dense(1, 'sigmoid')"])
+def test_one_unit_learns_two_classes(tmp_path, ending):
+    x, y = save_npz(tmp_path, np.random.default_rng(0).normal(size=(40, 4)), CLASSES % 2)
+    workload = load(tmp_path, ending_in(tmp_path, ending))
+    result = scores(workload)
+    logits = (x @ workload.model.get_weights()[0])[:, 0]
+    expected = {"loss": np.mean(np.log1p(np.exp(logits)) - y * logits), "accuracy": np.mean((logits > 0) == y)}
+    assert result == pytest.approx(expected, rel=1e-5)
+
+
+def test_quantities_get_the_squared_error(tmp_path):
+    x, y = save_npz(tmp_path, y=np.linspace(-3, 3, 40))
+    workload = load(tmp_path, ending_in(tmp_path, "Dense(1)"), metrics=["mae", "R2Score"])
+    result = scores(workload)
+    errors = (x @ workload.model.get_weights()[0])[:, 0] - y
+    expected = {"loss": np.mean(errors**2), "mae": np.mean(abs(errors)), "R2Score": 1 - np.mean(errors**2) / y.var()}
+    assert result == pytest.approx(expected, rel=1e-4)
+
+
+def test_many_classes_add_top5_accuracy(tmp_path):
+    x, y = save_npz(tmp_path, y=np.arange(40) % 10)
+    workload = load(tmp_path)
+    result = scores(workload)
+    best = np.argsort(-x @ workload.model.get_weights()[0])[:, :5]
+    assert result["top5_accuracy"] == pytest.approx((best == y[:, None]).any(axis=1).mean())
+
+
+TWO_OUTPUTS = """
+    x = keras.Input((4,))
+    model = keras.Model(x, [layers.Dense(1, name="price")(x), layers.Dense(3, "softmax", name="kind")(x)])
+    model.compile(
+        loss={"kind": "sparse_categorical_crossentropy", "price": lambda a, b: keras.ops.abs(a - b)[:, 0]},
+        loss_weights={"kind": 2.0, "price": 0.25},
+        metrics={"kind": ["accuracy"], "price": [keras.metrics.RootMeanSquaredError(name="rmse")]},
+        weighted_metrics={"price": ["mae"]},
+    )
+    return model
+"""
+
+
+def test_a_compiled_model_with_two_outputs_scores_as_under_keras(tmp_path):
+    random = np.random.default_rng(0)
+    x, weights = random.random((40, 4)), random.random(40)
+    labels = {"kind": CLASSES, "price": random.random((40, 1))}
+    arrays = {"x_{}": x, "w_{}": weights, **{"y_{}_" + name: values for name, values in labels.items()}}
+    np.savez(tmp_path / "data.npz", **{k.format(split): v for k, v in arrays.items() for split in ("train", "test")})
+    ours = scores(load(tmp_path, factory(tmp_path, TWO_OUTPUTS)))
+    keras.utils.set_random_seed(0)
+    model = __import__("own").make()
+    model.run_eagerly = True
+    theirs = model.test_on_batch(x, [labels["price"], labels["kind"]], [weights] * 2, return_dict=True)
+    expected = {name: float(value) for name, value in theirs.items() if not name.endswith("_loss")}
+    assert ours == pytest.approx({**expected, "accuracy": expected["kind_accuracy"]}, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "training",
+    [
+        {},
+        {"loss": "SparseCategoricalCrossentropy", "lossArgs": {"ignore_class": 2}},
+        {"loss": "crossentropy", "lossArgs": {"reduction": "mean_with_sample_weight"}, "classWeights": {1: 5}},
+    ],
+)
+def test_shares_of_a_masked_loss_combine_into_that_of_the_batch(tmp_path, training):
+    words = np.triu(np.random.default_rng(0).integers(1, 9, (6, 6)))
+    save_npz(tmp_path, words, words % 3)
+    body = "return keras.Sequential([keras.Input((6,)), layers.Embedding(9, 4, mask_zero=True), layers.Dense(3)])"
+    workload = load(tmp_path, factory(tmp_path, body), shuffle=False, **training)
+    model = allocated(workload)
+
+    def term(rows):
+        inputs, labels, weights = (None if a is None else tf.constant(a[rows]) for a in everything(workload.train))
+        return workload.recipe.loss(labels, model(inputs), weights)[0]
+
+    whole, *shares = term(slice(6)), term(slice(2)), term(slice(2, 6))
+    combined = sum(share.value * share.count for share in shares) / sum(share.count for share in shares)
+    assert float(combined) == pytest.approx(float(whole.value), rel=1e-5)
+    assert float(shares[0].count) * 2 != float(shares[1].count)
+
+
+def test_class_weights_multiply_sample_weights_in_training_only(tmp_path):
+    save_npz(tmp_path, np.zeros((3, 4)), np.array(["ant", "bee", "cow"]), w_train=np.array([1, 2, 3]))
+    workload = load(tmp_path, shuffle=False, classWeights={"cow": 10, 0: 0.5})
+    assert everything(workload.train).weights.tolist() == [0.5, 2, 30]
+    assert everything(workload.validation).weights.tolist() == [1, 1, 1]
+
+
+def test_the_job_overrides_a_compiled_loss_with_its_own_function(tmp_path):
+    save_npz(tmp_path)
+    body = "model = keras.Sequential([layers.Dense(1)]); model.compile(loss='mae'); return model"
+    model = factory(tmp_path, body, top="def seven(labels, outputs, times=1): return 0 * outputs + 7 * times")
+    assert scores(load(tmp_path, model, loss="own:seven", lossArgs={"times": 2}, metrics=["own:seven"])) == {
+        "loss": 14,
+        "seven": 7,
+    }
+
+
+def test_each_set_of_metrics_has_variables_of_its_own_from_the_start(tmp_path):
+    save_npz(tmp_path)
+    recipe = load(tmp_path, metrics=["f1_score", "auc"]).recipe
+    first, second = recipe.metrics(), recipe.metrics()
+    before = list(first.variables)
+    first.update_state(tf.constant([0, 1, 2]), tf.eye(3), None)
+    assert len(first.variables) == len(before)
+    assert {name: float(value) for name, value in first.result().items()} == pytest.approx(
+        {"f1_score": 1, "auc": 1, "accuracy": 1}, abs=1e-5
+    )
+    assert not any(variable.numpy().any() for variable in second.variables)
+
+
+@pytest.mark.parametrize(
+    ("ending", "training", "message"),
+    [
+        ("Dense(1)", {}, r"row 2 .*label 2 is out of range.*spec\.training\.loss: mse"),
+        ("Dense(1, 'softmax')", {}, "softmax over one unit"),
+        ("Dense(3)", {"loss": "mse"}, r"labels of shape \(3,\).*shape \(\)"),
+        ("Dense(3)", {"loss": "hubert"}, "has no 'hubert'. Did you mean Huber"),
+        ("Dense(3)", {"loss": "crossentropy", "lossArgs": {"smooth": 1}}, r"spec\.training\.lossArgs.*smooth"),
+        ("Dense(3)", {"metrics": ["speed"]}, r"spec\.training\.metrics.*'speed'"),
+        ("Dense(3)", {"classWeights": {"dog": 2}}, "no class 'dog'; the classes are 0 to 2"),
+        ("Dense(3)", {"batchSize": "auto"}, "only for voted-perceptron"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:You are using a softmax")
+def test_a_loss_that_does_not_fit_is_refused(tmp_path, ending, training, message):
+    save_npz(tmp_path)
+    with pytest.raises(InputError, match=message):
+        load(tmp_path, ending_in(tmp_path, ending), **training)

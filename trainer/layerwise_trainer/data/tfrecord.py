@@ -1,0 +1,212 @@
+"""TFRecord files of `tf.train.Example`s, read in any order through an index of their offsets."""
+
+import glob
+import gzip
+import math
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+from tensorflow.core.framework.tensor_pb2 import TensorProto
+from tensorflow.python.lib.io.tf_record import tf_record_random_reader
+
+from layerwise.api.data import DataSpec
+from layerwise.api.errors import InputError
+from layerwise_trainer.data.images import open_image
+from layerwise_trainer.data.source import ONLY, ClassNames, Examples, IndexedSource, Located, Sources, match_name
+from layerwise_trainer.data.storage import Array, ArrayWriter, Scratch, chunks, is_gzipped, reading
+
+_RECORDS = re.compile(r"(?i)[^.].*(?:\.tfrec(?:ords?)?|\.records?|-\d+-of-\d+)(?:\.gz)?")
+_USUAL_LABELS = ("label", "image/class/label", "labels", "target")
+_FRAME_BYTES = 16
+"""Around each record: its length in eight bytes, and two checksums."""
+
+
+class _Feature(NamedTuple):
+    kind: Literal["numbers", "image", "tensor", "bytes", "text"]
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+def open_tfrecords(path: Path, spec: DataSpec) -> Sources:
+    """A file, a pattern or a folder. In a folder, `train` and `val` or `test` in the names tell the splits apart."""
+    files = find_records(path)
+
+    def named(word: str) -> list[Path]:
+        return [file for file in files if re.search(rf"(?i)(?<![a-z]){word}(?![a-z])", str(file.relative_to(path)))]
+
+    if not path.is_dir() or not (train := named("train(ing)?")):
+        return Sources(RecordSource(str(path), files, spec))
+    validation = named("val(id|idation)?|eval") or named("test")
+    if others := set(files) - {*train, *validation, *named("test")}:
+        raise InputError(f"{min(others)}: its name says neither train, val nor test, as the names beside it do")
+    return Sources(
+        RecordSource(str(path), train, spec), RecordSource(str(path), validation, spec) if validation else None
+    )
+
+
+def is_record_name(name: str) -> bool:
+    return bool(_RECORDS.fullmatch(name))
+
+
+def find_records(path: Path) -> list[Path]:
+    if path.is_dir():
+        files = [file for file in path.rglob("*") if is_record_name(file.name) and file.is_file()]
+    else:
+        files = [path] if path.exists() else [Path(name) for name in glob.glob(str(path))]  # noqa: PTH207
+    if not files:
+        raise InputError(f"{path}: " + ("no *.tfrecord files in the folder" if path.is_dir() else "no such file"))
+    return sorted(files)
+
+
+class RecordSource(IndexedSource):
+    labels_at_hand = False
+
+    def __init__(self, name: str, files: Sequence[Path], spec: DataSpec, *, labelled: bool = True) -> None:
+        self.name, self._files = name, files
+        self._unpacked: Scratch | None = None
+        self._readable: list[str] = []
+        index = ArrayWriter((3,), np.int64)
+        for number, file in enumerate(files):
+            with reading(file):
+                self._index_file(number, file, index)
+        self._index, self.count = index.finish(name), index.rows
+        if not self.count:
+            raise InputError(f"{name} has no examples")
+        first = next(self._records(np.zeros(1, np.int64)))
+        self._features = {key: _describe(first[key]) for key in sorted(first)}
+        self._label = self._find(spec.label, _USUAL_LABELS, "label") if labelled else None
+        self._weight = self._find(spec.sample_weight, (), "sampleWeight") if spec.sample_weight else None
+        # Records for prediction may still have their labels, which are then no inputs.
+        self._not_inputs = (self._label, self._weight, *(() if labelled else _USUAL_LABELS))
+        self._inputs = [self._find(key, (), "features") for key in spec.features] or self._usual_inputs()
+        if texts := [key for key in self._inputs if self._features[key].kind == "text"]:
+            raise InputError(f"{name}: the feature {texts[0]!r} is text. List the others in spec.data.features")
+        if all(self._features[key] == ("numbers", (1,), self._features[key].dtype) for key in self._inputs):
+            self.columns = self._inputs
+        self._names = ClassNames(name)
+        if self._label and self._features[self._label].kind == "text":
+            for _ in self.scan_labels():
+                self.classes = self._names.names
+        self.template = self.take(np.empty(0, np.int64))
+
+    def take(self, indices: Array) -> Examples:
+        return self._take(indices, self._inputs)
+
+    def locate(self, index: int) -> str:
+        file, _, number = self._index.take(np.array([index]))[0]
+        return f"{self._files[file]}, record {number} (counting from 0)"
+
+    def scan_labels(self) -> Iterator[Located]:
+        return (self._located(self._take(indices, []), indices) for indices in chunks(self.count, 4096))
+
+    def _take(self, indices: Array, inputs: Sequence[str]) -> Examples:
+        keys = [key for key in (*inputs, self._label, self._weight) if key is not None]
+        arrays = {key: np.empty((len(indices), *self._features[key].shape), self._features[key].dtype) for key in keys}
+        for row, record in enumerate(self._records(indices)):
+            for key, array in arrays.items():
+                try:
+                    array[row] = self._value(record, key)
+                except (ValueError, TypeError, DecodeError) as error:
+                    raise InputError(f"{self.locate(indices[row])}: the feature {key!r} {error}") from None
+        chosen = {key: arrays[key] for key in inputs}
+        if self.columns and chosen:
+            chosen = {ONLY: np.concatenate(list(chosen.values()), axis=1, dtype=np.float64)}
+        return Examples(chosen, *({ONLY: arrays[key]} if key else {} for key in (self._label, self._weight)))
+
+    def _value(self, record: Any, key: str) -> Any:
+        feature = self._features[key]
+        if key not in record or not (values := _values(record[key])):
+            raise ValueError("is missing or empty")
+        if feature.kind == "image":
+            return values[0]
+        if feature.kind == "text":
+            return self._names.code(bytes(values[0]).decode(errors="replace"))
+        if feature.kind == "tensor":
+            array = tf.make_ndarray(TensorProto.FromString(values[0]))
+        else:
+            array = np.frombuffer(values[0], np.uint8) if feature.kind == "bytes" else np.asarray(values)
+        if array.shape != feature.shape or not np.can_cast(array.dtype, feature.dtype, "same_kind"):
+            raise ValueError(
+                f"is {array.dtype} {array.shape}, but {np.dtype(feature.dtype)} {feature.shape} in the first record"
+            )
+        return array
+
+    def _records(self, indices: Array) -> Iterator[Any]:
+        reader, opened = None, None
+        for index, (file, offset, _) in zip(indices.tolist(), self._index.take(indices).tolist(), strict=True):
+            try:
+                if reader is None or file != opened:
+                    reader, opened = tf_record_random_reader(self._readable[file]), file
+                yield tf.train.Example.FromString(reader.read(offset)[0]).features.feature
+            except (tf.errors.OpError, IndexError, DecodeError):
+                raise InputError(f"{self.locate(index)} is damaged, or is not a tf.train.Example") from None
+
+    def _index_file(self, number: int, path: Path, index: ArrayWriter) -> None:
+        with path.open("rb", buffering=0) as file:
+            descriptor, offset, readable = file.fileno(), 0, str(path)
+            if is_gzipped(path):
+                scratch = self._unpacked = self._unpacked or Scratch()
+                descriptor, offset, readable = scratch.fileno(), scratch.size, f"/dev/fd/{scratch.fileno()}"
+                with gzip.open(file) as packed:
+                    shutil.copyfileobj(packed, scratch)
+            self._readable.append(readable)
+            end, before = os.fstat(descriptor).st_size, index.rows
+            while offset < end:
+                block: list[tuple[int, int, int]] = []
+                while offset < end and len(block) < 4096:
+                    block.append((number, offset, index.rows - before + len(block)))
+                    offset += int.from_bytes(os.pread(descriptor, 8, offset), "little") + _FRAME_BYTES
+                index.extend(block)
+        if offset > end:
+            raise InputError(f"{path} is cut short in record {index.rows - before - 1}, or is not a TFRecord file")
+
+    def _find(self, given: str | None, usual: Sequence[str], field: str) -> str:
+        for name in [given] if given else usual:
+            if found := match_name(name, self._features):
+                return found
+        raise InputError(
+            f"spec.data.{field}: {self.name} has no feature {given or field!r}, only {', '.join(self._features)}"
+        )
+
+    def _usual_inputs(self) -> list[str]:
+        """Beside an image, the other features describe it: its size, its file's name, its boxes."""
+        others = {key: feature for key, feature in self._features.items() if key not in self._not_inputs}
+        return [key for key, feature in others.items() if feature.kind in ("image", "bytes")] or list(others)
+
+
+def _values(feature: Any) -> Any:
+    kind = feature.WhichOneof("kind")
+    return getattr(feature, kind).value if kind else ()
+
+
+def _describe(feature: Any) -> _Feature:
+    values = _values(feature)
+    if feature.WhichOneof("kind") != "bytes_list":
+        return _Feature("numbers", (len(values),), np.float32 if feature.HasField("float_list") else np.int64)
+    content = values[0] if values else b""
+    try:
+        open_image(content).close()
+        return _Feature("image", (), object)
+    except OSError:
+        pass
+    try:
+        tensor = TensorProto.FromString(content)
+        shape = tuple(dimension.size for dimension in tensor.tensor_shape.dim)
+        dtype = tf.as_dtype(tensor.dtype)
+        if tensor.HasField("tensor_shape") and len(tensor.tensor_content) in (0, math.prod(shape) * dtype.size):
+            return _Feature("tensor", shape, dtype.as_numpy_dtype)
+    except (DecodeError, TypeError):
+        pass
+    text = content.decode(errors="replace")
+    return (
+        _Feature("text", (), np.int32)
+        if text.isprintable() and "\ufffd" not in text
+        else _Feature("bytes", (len(content),), np.uint8)
+    )
