@@ -866,6 +866,10 @@ spec:
                     description: All its pods were created, so a missing one was lost.
                     type: boolean
                     default: false
+                  training:
+                    description: It has begun to train, so the start-up deadline no longer applies.
+                    type: boolean
+                    default: false
                   replacing:
                     description: Pods of a `program` that are being replaced alone, with the old pod's UID.
                     type: object
