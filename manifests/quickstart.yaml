@@ -18,6 +18,6 @@ spec:
     overrides:
       - {layer: conv1, mode: AllReduce}
       - {layer: fc1, mode: Hosted}
-  # On a cluster, name a PersistentVolumeClaim here: `claimName: models`.
   output:
     path: output/quickstart
+    discard: true # on a cluster, replace this line by `claimName: YOUR-CLAIM` to keep the model

@@ -19,7 +19,7 @@ class OutputSpec(Spec):
     path: str | None = None
     """A folder: on a cluster within the claim, locally from the manifest's folder. Defaults to the job's name."""
     discard: bool = False
-    """Lets a cluster job run with nowhere durable to write."""
+    """Lets a cluster job run with no claim, and so lose its result. Locally it applies when there is no `path`."""
 
 
 class JobSpec(Spec):

@@ -74,6 +74,8 @@ class Report(Versioned):
     checkpoint_time: float | None = None
     sampled_steps: NonNegativeInt = 0
     """How many steps `layers` and `tasks` are means of."""
+    one_process: bool = False
+    """The tasks were logical devices of one process, so the times say nothing about the plan's nodes."""
     layers: list[LayerTiming] = Field(default=[], max_length=MAX_LAYERS)
     tasks: list[TaskTiming] = Field(default=[], max_length=2048)
     history: list[LossPoint] = Field(default=[], max_length=MAX_HISTORY)

@@ -26,7 +26,7 @@ _HOLD_ON_SECONDS = 25
 
 
 def output_folder(job: TrainingJob, manifest: Path, given: Path | None) -> Path | None:
-    if given is not None or job.spec.output.discard:
+    if given is not None or (job.spec.output.discard and not job.spec.output.path):
         return given
     return manifest.parent / (job.spec.output.path or job.metadata.name or "output")
 

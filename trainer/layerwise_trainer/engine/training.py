@@ -96,6 +96,7 @@ class Training:
     def run(self) -> None:
         header, progress = self._header, self._progress
         progress.update(steps=header.step, resumed_from_step=header.step, total_steps=header.step + self._steps_left())
+        progress.update(one_process=self._cluster.is_one_process)
         if self._output:
             write_json(self._output / "plan.json", self._plan)
         while not all(self._cluster.tell("is_open", self.layout.workers)):

@@ -1,0 +1,136 @@
+"""Hosts in network namespaces, joined by shaped links. Needs root, and iproute2.
+
+The namespaces have no name and no route out, and vanish with the processes that hold them.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from layerwise.api.base import PORT
+from layerwise.api.plan import Plan
+from layerwise.api.report import REPORT_TAG, Report
+
+ROOT = Path(__file__).parent.parent
+TaskName = tuple[str, int]
+
+
+@dataclass(frozen=True)
+class Host:
+    address: str
+    cores: Sequence[int]
+    namespace_pid: int
+    cgroup: Path | None = None
+
+    def command(self, *words: object) -> list[str]:
+        join = ["sh", "-c", f'echo $$ >{self.cgroup}/cgroup.procs && exec "$@"', "-"] if self.cgroup else []
+        pin = ["taskset", "-c", ",".join(map(str, self.cores))]
+        return [*join, "nsenter", "-t", str(self.namespace_pid), "-n", *pin, *map(str, words)]
+
+    def sent_bytes(self) -> int:
+        lines = Path(f"/proc/{self.namespace_pid}/net/dev").read_text().splitlines()
+        return next(int(line.split(":")[1].split()[8]) for line in lines if "eth0:" in line)
+
+
+class Testbed(ExitStack):
+    def __init__(self) -> None:
+        super().__init__()
+        self._count = 0
+        self._hub = self._namespace()
+        self._run(self._hub, "ip link add br0 type bridge", "ip link set br0 up")
+
+    def _namespace(self) -> int:
+        holder = self.enter_context(subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE))
+        while Path(f"/proc/{holder.pid}/comm").read_text() != "cat\n":  # only then has it left our namespace
+            if holder.poll() is not None:
+                sys.exit("error: the benchmark needs root, to make network namespaces")
+            time.sleep(0.01)
+        return holder.pid
+
+    def _run(self, pid: int, *commands: str) -> None:
+        subprocess.run(["nsenter", "-t", str(pid), "-n", "sh", "-ec", "; ".join(commands)], check=True)
+
+    def add_host(self, cores: Sequence[int], link_mbps: float, cpu_quota: float | None = None) -> Host:
+        """A host pinned to `cores`, with a full-duplex link. `cpu_quota` is in cores, and needs cgroup v1."""
+        self._count += 1
+        pid, port, address = self._namespace(), f"port{self._count}", f"10.77.0.{self._count}"
+        burst = max(128 << 10, int(link_mbps * 250))  # two milliseconds of traffic
+        shape = f"root tbf rate {link_mbps}mbit burst {burst} latency 50ms"
+        self._run(
+            self._hub,
+            f"ip link add {port} type veth peer name eth0 netns {pid}",
+            f"ip link set {port} master br0 up",
+            f"tc qdisc add dev {port} {shape}",
+        )
+        self._run(
+            pid,
+            "ip link set lo up",
+            f"ip addr add {address}/24 dev eth0",
+            "ip link set eth0 up",
+            f"tc qdisc add dev eth0 {shape}",
+        )
+        cgroup = None
+        if cpu_quota is not None:
+            cgroup = Path(tempfile.mkdtemp(prefix="layerwise-", dir="/sys/fs/cgroup/cpu"))
+            self.callback(cgroup.rmdir)
+            (cgroup / "cpu.cfs_period_us").write_text("10000")
+            (cgroup / "cpu.cfs_quota_us").write_text(str(int(cpu_quota * 10000)))
+        return Host(address, cores, pid, cgroup)
+
+
+@contextmanager
+def tasks(hosts: Mapping[TaskName, Host], *words: object) -> Iterator[dict[TaskName, subprocess.Popen[str]]]:
+    """Run one command on each host with its TF_CONFIG. Standard error is shown only if the block raises."""
+    cluster: dict[str, list[str]] = {}
+    for port, ((role, _), host) in enumerate(sorted(hosts.items()), start=PORT):
+        cluster.setdefault(role, []).append(f"{host.address}:{port}")
+    with ExitStack() as stack:
+        log, started = stack.enter_context(tempfile.TemporaryFile("a+")), {}
+        for (role, index), host in hosts.items():
+            environment = os.environ | {
+                "TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": role, "index": index}}),
+                "TF_NUM_INTRAOP_THREADS": str(len(host.cores)),
+                "PYTHONPATH": str(ROOT),
+            }
+            process = subprocess.Popen(host.command(*words), env=environment, stdout=subprocess.PIPE, stderr=log, text=True)
+            started[role, index] = stack.enter_context(process)
+            stack.callback(process.kill)
+        try:
+            yield started
+        except BaseException:
+            log.seek(0)
+            print(log.read()[-4000:], file=sys.stderr)
+            raise
+
+
+def run_layerwise(manifest: Path, plan: Plan, hosts: Mapping[TaskName, Host], output: Path | None = None) -> Report:
+    """Train with `layerwise task` on each host, as pods would, and return the last report."""
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as plan_file:
+        plan_file.write(plan.model_dump_json())
+        plan_file.flush()
+        options = ["--plan", plan_file.name, *(["--output", output] if output else [])]
+        with tasks(hosts, sys.executable, "-m", "layerwise", "task", manifest, *options) as started:
+            lines = [line for line in started["chief", 0].stdout or () if line.startswith(REPORT_TAG)]
+            report = Report.parse(lines[-1].removeprefix(REPORT_TAG), "the chief's report")
+            if report.phase != "Succeeded":
+                raise RuntimeError(f"the job failed: {report.failure}")
+            return report
+
+
+def node_object(name: str, cores: float, link_mbps: float, labels: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """A Node that describes a host to the planner."""
+    own = {"kubernetes.io/os": "linux", "kubernetes.io/hostname": name, "layerwise.dev/link-mbps": f"{link_mbps:g}"}
+    return {
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": name, "labels": own | dict(labels or {})},
+        "status": {"allocatable": {"cpu": str(cores), "memory": "16Gi"}, "conditions": [{"type": "Ready", "status": "True"}]},
+    }
