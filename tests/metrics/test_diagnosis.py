@@ -46,10 +46,10 @@ def _diagnose(report, plan):
             " for 50 ms of each 100 ms step (50%).",
         ),
         (
-            [task("worker-0", 0.03, link_mbps=10_000), task("worker-1", 0.029), task("ps-0", 0.01)],
+            [task("worker-0", 0.09, step=0.2, link_mbps=10_000), task("worker-1", 0.089), task("ps-0", 0.01)],
             "Waiting",
-            "Coordination is the bottleneck: even the last worker, worker-0 (node gpu-a), waits for 59.2 ms of each"
-            " 100 ms step (59%) that no server's work or link's speed explains.",
+            "Coordination is the bottleneck: even the last worker, worker-0 (node gpu-a), waits for 99.2 ms of each"
+            " 200 ms step (50%) that no server's work or link's speed explains.",
         ),
         (
             [task("worker-0", 0.195, step=0.2, unattributed=0.11), task("worker-1", 0.19, step=0.2)],
@@ -73,6 +73,22 @@ def test_a_weak_worker_with_a_share_to_match_is_no_straggler():
     tasks = [task("worker-0", 0.09), task("worker-1", 0.09)]
     tasks[0].batch_share, tasks[1].batch_share = 60, 4
     assert _diagnose(documents.report(tasks=tasks), documents.plan()).kind == "Layer"
+
+
+def test_a_little_time_outside_layers_is_not_blamed_just_because_every_layer_is_small():
+    layers = [LayerTiming(name=f"block{number}", forward_seconds=0.001) for number in range(90)]
+    report = documents.report(layers=layers, tasks=[task("worker-0", 0.098, unattributed=0.008)])
+    assert _diagnose(report, None).kind == "Layer"
+
+
+@pytest.mark.parametrize(
+    ("busy", "starved", "kind"), [(0.04, 0, "Layer"), (0.01, 0.06, "Input"), (0.01, 0, "Overhead")]
+)
+def test_in_one_process_the_other_tasks_turns_are_no_loss(busy, starved, kind):
+    tasks = [task("worker-0", busy, starved), task("worker-1", busy, starved), task("ps-0", 0.01)]
+    layers = [LayerTiming(name="conv", forward_seconds=busy)]
+    report = Report(layers=layers, tasks=[timing.model_copy(update={"shares_process": True}) for timing in tasks])
+    assert _diagnose(report, documents.plan()).kind == kind
 
 
 def test_a_slow_hosted_layer_is_named_with_its_node():
@@ -110,7 +126,7 @@ def test_a_loss_never_exceeds_the_step(tasks):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "text"), [(0, "0"), (1.234e-5, "12.3 µs"), (0.0009996, "1 ms"), (0.25, "250 ms"), (1234.5, "1,234 s")]
+    ("seconds", "text"), [(0, "0"), (1.234e-5, "12.3 us"), (0.0009996, "1 ms"), (0.25, "250 ms"), (1234.5, "1,234 s")]
 )
 def test_a_duration_takes_the_unit_that_suits_it(seconds, text):
     assert duration(seconds) == text

@@ -3,6 +3,7 @@
 import base64
 import gzip
 import re
+import zlib
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -184,7 +185,11 @@ def _read_file(kind: type[D], path: Path) -> D | None:
 
 
 def _unpack(kind: type[D], stored: dict[str, str], key: str) -> D | None:
-    return kind.parse(gzip.decompress(base64.b64decode(stored[key])), key) if key in stored else None
+    source = f"{key} in the job's record"
+    try:
+        return kind.parse(gzip.decompress(base64.b64decode(stored[key])), source) if key in stored else None
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise InputError(f"{source} is damaged: {error}") from None
 
 
 def _pod_order(pod: dict[str, Any]) -> tuple[int, int]:

@@ -33,30 +33,49 @@ def diagnose(layers: Sequence[LayerRow], tasks: Sequence[TaskRow]) -> Diagnosis 
     # Steps are synchronous: the others' waiting is only an echo of the worker that finishes last.
     last, timing = max(workers, key=lambda pair: pair[0].working_seconds)
     step = last.working_seconds + timing.peer_wait_seconds
-    losses = [*_own_losses(last, timing, step), *_waiting_losses(last, timing, step, layers, tasks)]
-    worst = max(losses, key=lambda loss: loss.seconds)
-    if worst.seconds >= _NOTABLE_SHARE * step:
-        return worst
-    slowest = _slowest_layer(layers, tasks, step)
-    overhead = timing.unattributed_seconds
-    if overhead > (slowest.seconds if slowest else 0):
-        spent = f"{_where(last)} spends {_part(overhead, step)} outside any layer, on the loss, sums and copies"
-        return Diagnosis("Overhead", last.name, last.node, overhead, f"No layer is the bottleneck: {spent}.")
-    return slowest
+    if getattr(timing, "shares_process", False):
+        # The tasks take turns, so a worker's wait is the others' work, and a layer's time is not a part of the step.
+        losses = [_input_loss(last, timing, step), _process_overhead(last, timing, step, tasks)]
+        slowest = _slowest_layer(layers, [], None)
+    else:
+        losses = [*_own_losses(last, timing, step), *_waiting_losses(last, timing, step, layers, tasks)]
+        slowest = _slowest_layer(layers, tasks, step)
+    least = _NOTABLE_SHARE * step
+    # These two name nothing to mend, so they must also outweigh the slowest layer.
+    vague = dict.fromkeys(("Waiting", "Overhead"), max(least, slowest.seconds if slowest else 0))
+    notable = [loss for loss in losses if loss.seconds >= vague.get(loss.kind, least)]
+    return max(notable, key=lambda loss: loss.seconds, default=slowest)
 
 
 def duration(seconds: float) -> str:
     """Three significant figures, in the unit that suits them."""
-    for unit, scale in (("µs", 1e6), ("ms", 1e3), ("s", 1)):
+    for unit, scale in (("us", 1e6), ("ms", 1e3), ("s", 1)):
         if seconds * scale < 999.5:
             return f"{seconds * scale:.3g} {unit}" if seconds >= 5e-9 else "0"
     return f"{seconds:,.0f} s"
 
 
-def _own_losses(row: TaskRow, timing: TaskTiming, step: float) -> Iterator[Diagnosis]:
+def _input_loss(row: TaskRow, timing: TaskTiming, step: float) -> Diagnosis:
     starved = timing.input_wait_seconds
     sentence = f"The input pipeline is the bottleneck: {_where(row)} waits for data for {_part(starved, step)}."
-    yield Diagnosis("Input", row.name, row.node, starved, sentence)
+    return Diagnosis("Input", row.name, row.node, starved, sentence)
+
+
+def _process_overhead(last: TaskRow, timing: TaskTiming, step: float, tasks: Sequence[TaskRow]) -> Diagnosis:
+    """It counts only where it outweighs all layers together."""
+    in_layers = sum(row.timing.busy_seconds - row.timing.unattributed_seconds for row in tasks if row.timing)
+    rest = max(0, step - in_layers - timing.input_wait_seconds)
+    sentence = (
+        f"No layer is the bottleneck: {_part(rest, step)} goes on the loss, sums, copies and starting operations."
+    )
+    return Diagnosis("Overhead", last.name, "", rest if rest >= in_layers else 0, sentence)
+
+
+def _own_losses(row: TaskRow, timing: TaskTiming, step: float) -> Iterator[Diagnosis]:
+    yield _input_loss(row, timing, step)
+    spent = f"{_where(row)} spends {_part(timing.unattributed_seconds, step)} outside any layer"
+    sentence = f"No layer is the bottleneck: {spent}, on the loss, sums and copies."
+    yield Diagnosis("Overhead", row.name, row.node, timing.unattributed_seconds, sentence)
     if row.lag_ratio and row.lag_ratio >= _STRAGGLER_RATIO:
         extra = timing.busy_seconds * (1 - 1 / row.lag_ratio)
         sentence = (
