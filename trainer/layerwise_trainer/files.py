@@ -34,7 +34,7 @@ def claim_folder(folder: Path | None) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path with the same suffix, which takes the place of `path` once it is safely on disk."""
-    scratch = path.with_name(f".partial{path.suffix}")
+    scratch = path.with_name(f".partial-{path.name}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield scratch

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def load_tensorflow(*, cores: float | None = None, logical_devices: int = 1) -> None:
     """Start TensorFlow quietly, with thread pools for `cores`. The environment has the last word."""
-    threads = math.ceil(cores or os.cpu_count() or 1)
-    if hasattr(os, "sched_getaffinity"):
-        threads = min(threads, len(os.sched_getaffinity(0)))
+    threads = min(math.ceil(cores or usable_cores()), usable_cores())
     threads = int(os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(threads)))
     # With one thread, an operation that blocks would stop its whole task.
     os.environ.setdefault("TF_NUM_INTEROP_THREADS", str(max(2, min(threads, 8))))

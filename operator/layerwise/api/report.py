@@ -74,8 +74,9 @@ class Report(Versioned):
     checkpoint_time: float | None = None
     sampled_steps: NonNegativeInt = 0
     """How many steps `layers` and `tasks` are means of."""
-    one_process: bool = False
-    """The tasks were logical devices of one process, so the times say nothing about the plan's nodes."""
+    local_cores: float | None = Field(default=None, gt=0)
+    """Set when all tasks ran in one process, on this many cores. Their busy times then add up, and none waits for a
+    network."""
     layers: list[LayerTiming] = Field(default=[], max_length=MAX_LAYERS)
     tasks: list[TaskTiming] = Field(default=[], max_length=2048)
     history: list[LossPoint] = Field(default=[], max_length=MAX_HISTORY)

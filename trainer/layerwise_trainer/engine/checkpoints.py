@@ -83,6 +83,8 @@ class Checkpoints:
         return checkpoint
 
     def save(self, header: Header, state: State) -> None:
+        for leftover in self._folder.glob(".partial-*"):  # of a chief that was killed
+            leftover.unlink()
         trained = {weight_key(position) for shard in state.shards.values() for position in shard.slots}
         with replacing(self._folder / f"step-{header.step:012}.npz") as path, zipfile.ZipFile(path, "w") as archive:
             archive.writestr(_HEADER, header.model_dump_json())

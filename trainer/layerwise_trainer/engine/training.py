@@ -28,6 +28,7 @@ from layerwise_trainer.engine.validation import validate
 from layerwise_trainer.files import write_json
 from layerwise_trainer.inspection.units import Unit, find_units
 from layerwise_trainer.progress import Progress
+from layerwise_trainer.runtime import usable_cores
 from layerwise_trainer.workload import EpochEnd, Workload
 
 _POLL_SECONDS = 1.0
@@ -96,7 +97,7 @@ class Training:
     def run(self) -> None:
         header, progress = self._header, self._progress
         progress.update(steps=header.step, resumed_from_step=header.step, total_steps=header.step + self._steps_left())
-        progress.update(one_process=self._cluster.is_one_process)
+        progress.update(local_cores=usable_cores() if self._cluster.is_one_process else None)
         if self._output:
             write_json(self._output / "plan.json", self._plan)
         while not all(self._cluster.tell("is_open", self.layout.workers)):
