@@ -100,7 +100,8 @@ def tasks(hosts: Mapping[TaskName, Host], *words: object) -> Iterator[dict[TaskN
                 "TF_NUM_INTRAOP_THREADS": str(len(host.cores)),
                 "PYTHONPATH": str(ROOT),
             }
-            process = subprocess.Popen(host.command(*words), env=environment, stdout=subprocess.PIPE, stderr=log, text=True)
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            process = subprocess.Popen(host.command(*words), env=environment, stderr=log, text=True, **pipes)
             started[role, index] = stack.enter_context(process)
             stack.callback(process.kill)
         try:
@@ -132,5 +133,8 @@ def node_object(name: str, cores: float, link_mbps: float, labels: Mapping[str, 
         "apiVersion": "v1",
         "kind": "Node",
         "metadata": {"name": name, "labels": own | dict(labels or {})},
-        "status": {"allocatable": {"cpu": str(cores), "memory": "16Gi"}, "conditions": [{"type": "Ready", "status": "True"}]},
+        "status": {
+            "allocatable": {"cpu": str(cores), "memory": "16Gi"},
+            "conditions": [{"type": "Ready", "status": "True"}],
+        },
     }

@@ -59,7 +59,8 @@ def compile_template(template: Template, layout: Layout) -> Program:
     in_packs = {part.name for bundle in packed for part in bundle.parts}
     wanted = [tensor for tensor in pieces.results if tensor.name not in in_packs]
     wanted += [tensor for joint in pieces.joints for tensor in joint.operation.inputs]
-    inputs = {place: _inputs(place, operations, pieces) for place, operations in pieces.stages.items()}
+    members = {place: _with_pooling_repeated(operations) for place, operations in pieces.stages.items()}
+    inputs = {place: _inputs(operations, pieces) for place, operations in members.items()}
     wanted += [tensor for tensors in inputs.values() for tensor in tensors]
     exported: dict[str, dict[str, None]] = defaultdict(dict)
     for tensor in wanted:
@@ -70,7 +71,7 @@ def compile_template(template: Template, layout: Layout) -> Program:
         outputs = [name for operation in operations for name in exported.get(operation.name, ())]
         packs = [bundle for bundle in packed if pieces.places[bundle.parts[0].op.name] == place]
         if outputs or packs:
-            nodes = list(upstream(operations, within=pieces.constants).values())
+            nodes = list(upstream(members[place], within=pieces.constants).values())
             function = _function(template.graph, nodes, inputs[place], outputs, packs)
             stages.append(Stage(place, function, inputs[place], outputs + [pack.name for pack in packs]))
     return Program(template, pieces, stages, bundles)
@@ -97,7 +98,13 @@ def _bundle(template: Template, pieces: Cut, layout: Layout) -> list[Bundle]:
     ]
 
 
-def _inputs(place: Place, operations: Sequence[tf.Operation], pieces: Cut) -> list[tf.Tensor]:
+def _with_pooling_repeated(operations: list[tf.Operation]) -> list[tf.Operation]:
+    """oneDNN's pooling gradient is ten times faster than the stock one, but needs its forward pass in the same graph."""
+    pools = [each.inputs[1].op for each in operations if each.type in ("MaxPoolGrad", "MaxPool3DGrad")]
+    return list(dict.fromkeys([*operations, *pools]))
+
+
+def _inputs(operations: Sequence[tf.Operation], pieces: Cut) -> list[tf.Tensor]:
     known = {operation.name for operation in operations} | pieces.constants
     return list({t.name: t for operation in operations for t in operation.inputs if t.op.name not in known}.values())
 

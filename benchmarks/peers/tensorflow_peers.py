@@ -1,0 +1,109 @@
+"""One task of a stock TensorFlow strategy, with a custom loop, since Keras 3 cannot `fit` under either."""
+
+import os
+import sys
+from typing import Any
+
+# Stock ParameterServerStrategy deadlocks on the one inter-op thread that one core would give it.
+os.environ["TF_NUM_INTEROP_THREADS"] = "2"
+
+import keras
+import tensorflow as tf
+
+from benchmarks.peers.settings import LEARNING_RATE, Trial, measure
+from benchmarks.peers.works import build, random_batch
+
+# Gradients travel in packs of this size while the backward pass goes on.
+_PACK_BYTES = 4 << 20
+
+
+class Learner:
+    """It updates with the fused kernels that Layerwise uses, which are faster than Keras's optimizer."""
+
+    def __init__(self, trial: Trial) -> None:
+        self._trial, self.model = trial, build(trial.work)
+        self.weights = [weight.value for weight in self.model.trainable_weights]
+        self._momenta = []
+        for weight in self.weights:
+            with tf.distribute.get_strategy().extended.colocate_vars_with(weight):
+                self._momenta.append(tf.Variable(tf.zeros(weight.shape if trial.momentum else ())))
+
+    def batches(self, context: Any = None) -> tf.data.Dataset:
+        inputs, labels = random_batch(self.model, self._trial.batch_size // self._trial.workers)
+        return tf.data.Dataset.from_tensors((tuple(inputs) if isinstance(inputs, list) else inputs, labels)).repeat()
+
+    def gradients(self, inputs: Any, labels: tf.Tensor) -> list[Any]:
+        with tf.GradientTape() as tape:
+            losses = keras.losses.sparse_categorical_crossentropy(labels, self.model(inputs, training=True))
+            loss = tf.reduce_sum(losses) / self._trial.batch_size
+        return list(tape.gradient(loss, self.weights))
+
+    def apply(self, strategy: Any, gradients: list[Any]) -> None:
+        for weight, momentum, gradient in zip(self.weights, self._momenta, gradients, strict=True):
+            strategy.extended.update(weight, self._update, (momentum, gradient), group=False)
+
+    def _update(self, weight: Any, momentum: Any, gradient: Any) -> None:
+        if self._trial.momentum:
+            tf.raw_ops.ResourceApplyKerasMomentum(
+                var=weight.handle, accum=momentum.handle, lr=LEARNING_RATE, grad=gradient, momentum=self._trial.momentum
+            )
+        elif isinstance(gradient, tf.IndexedSlices):
+            tf.raw_ops.ResourceScatterSub(
+                resource=weight.handle, indices=gradient.indices, updates=LEARNING_RATE * gradient.values
+            )
+        else:
+            tf.raw_ops.ResourceApplyGradientDescent(var=weight.handle, alpha=LEARNING_RATE, delta=gradient)
+
+
+def mirrored(trial: Trial) -> None:
+    options = tf.distribute.experimental.CommunicationOptions(bytes_per_pack=_PACK_BYTES)
+    strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+    with strategy.scope():
+        learner = Learner(trial)
+    batches = iter(strategy.distribute_datasets_from_function(learner.batches))
+
+    def replica(inputs: Any, labels: tf.Tensor) -> None:
+        context = tf.distribute.get_replica_context()
+        context.merge_call(learner.apply, (context.all_reduce("SUM", learner.gradients(inputs, labels)),))
+
+    @tf.function
+    def step() -> None:
+        strategy.run(replica, next(batches))
+
+    def agree(count: int) -> int:
+        return int(strategy.reduce("MEAN", strategy.run(lambda: tf.constant(float(count))), axis=None))
+
+    measure(trial, lambda count: [step() for _ in range(count)], agree)
+
+
+def parameter_server(trial: Trial) -> None:
+    resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+    if resolver.task_type != "chief":
+        tf.distribute.Server(resolver.cluster_spec(), resolver.task_type, resolver.task_id, "grpc").join()
+    strategy = tf.distribute.ParameterServerStrategy(resolver)
+    coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
+    with strategy.scope():
+        learner = Learner(trial)
+    batches = iter(
+        coordinator.create_per_worker_dataset(lambda: strategy.distribute_datasets_from_function(learner.batches))
+    )
+
+    def replica(inputs: Any, labels: tf.Tensor) -> None:
+        tf.distribute.get_replica_context().merge_call(learner.apply, (learner.gradients(inputs, labels),))
+
+    @tf.function
+    def step(own_batches: Any) -> None:
+        strategy.run(replica, next(own_batches))
+
+    def run_steps(count: int) -> None:
+        """The strategy is asynchronous, which favours it: no worker waits for another."""
+        for _ in range(count * trial.workers):
+            coordinator.schedule(step, (batches,))
+        coordinator.join()
+
+    measure(trial, run_steps)
+
+
+if __name__ == "__main__":
+    {"mirrored": mirrored, "parameter-server": parameter_server}[sys.argv[2]](Trial.from_arguments())
+    sys.stdin.read()  # the other tasks may still need this one

@@ -1,0 +1,53 @@
+"""The networks of the benchmark, as plain Keras. All train with SGD and momentum on random examples."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers
+
+from benchmarks.peers.settings import CLASSES
+
+_VOCABULARY, _TOKENS, _WIDTH = 8000, 64, 256
+_USERS, _ITEMS, _FACTORS = 4_000_000, 100_000, 64
+
+
+def build(work: str) -> keras.Model:
+    if work == "alexnet":
+        from layerwise_trainer.models.networks import alexnet
+
+        return alexnet(classes=CLASSES)
+    if work == "transformer":
+        return _transformer()
+    if work == "recommender":
+        return _recommender()
+    name = {"vgg16": "VGG16", "resnet50": "ResNet50", "mobilenetv2": "MobileNetV2"}[work]
+    return getattr(keras.applications, name)(weights=None, classes=CLASSES)
+
+
+def _transformer() -> keras.Model:
+    tokens = keras.Input((_TOKENS,), dtype="int32")
+    x = layers.Embedding(_VOCABULARY, _WIDTH)(tokens)
+    for _ in range(4):
+        x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, _WIDTH // 4)(x, x))
+        x = layers.LayerNormalization()(x + layers.Dense(_WIDTH)(layers.Dense(4 * _WIDTH, activation="relu")(x)))
+    return keras.Model(tokens, layers.Dense(CLASSES, activation="softmax")(layers.GlobalAveragePooling1D()(x)))
+
+
+def _recommender() -> keras.Model:
+    """Its table of users is 1 GB."""
+    ids = [keras.Input((), dtype="int32", name=name) for name in ("user", "item")]
+    vectors = [layers.Embedding(rows, _FACTORS)(each) for rows, each in zip((_USERS, _ITEMS), ids, strict=True)]
+    hidden = layers.Dense(256, activation="relu")(layers.Concatenate()(vectors))
+    return keras.Model(ids, layers.Dense(CLASSES, activation="softmax")(hidden))
+
+
+def random_batch(model: keras.Model, rows: int) -> tuple[Any, Any]:
+    random = np.random.default_rng(0)
+    inputs = [
+        random.integers(_VOCABULARY, size=(rows, *port.shape[1:]), dtype="int32")
+        if "int" in port.dtype
+        else random.random((rows, *port.shape[1:]), "float32")
+        for port in model.inputs
+    ]
+    return inputs[0] if len(inputs) == 1 else inputs, random.integers(CLASSES, size=rows)
