@@ -8,8 +8,8 @@ from layerwise.api.job import TrainingJob
 from layerwise.api.lifecycle import RoleSpec
 from layerwise.api.names import INSPECT_ROLE, pod_name
 from layerwise.api.status import JobStatus
-from layerwise.controller.build.network import TaskId
-from layerwise.controller.build.pods import ROLE_FIELDS, Blueprint, model_template, program_tasks, role_of
+from layerwise.controller.builders.network import TaskId
+from layerwise.controller.builders.pods import ROLE_FIELDS, Blueprint, model_template, program_tasks, role_of
 from layerwise.controller.clock import Clock
 from layerwise.controller.kube.client import Client, Object
 from layerwise.controller.kube.events import EventSender

@@ -115,8 +115,10 @@ async def _lead(operator: Operator, connection: Connection, lease: Lease | None,
         for memory in operator.memories.values():
             memory.stop_following()
 
-    await watch_jobs(settings, connection, operator.jobs, stop, halt)
-    await halt()
+    try:
+        await watch_jobs(settings, connection, operator.jobs, stop, halt)
+    finally:
+        await halt()
     if not work.cancelled():
         work.result()
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 
 from layerwise.api.job import TrainingJob
-from layerwise.controller.build import kueue
+from layerwise.controller.builders import kueue
 
 
 def fingerprints(job: TrainingJob) -> tuple[str, str]:

@@ -8,8 +8,8 @@ from layerwise.api.errors import InputError
 from layerwise.api.job import JobSpec
 from layerwise.api.report import GRAPH_TAG, REPORT_TAG
 from layerwise.api.status import PodFailure
-from layerwise.controller.build.network import TaskId
-from layerwise.controller.build.pods import role_of
+from layerwise.controller.builders.network import TaskId
+from layerwise.controller.builders.pods import role_of
 from layerwise.controller.observe.documents import plain_text, read_outcome
 from layerwise.controller.observe.pod import Cause, Pod
 from layerwise.controller.policies.success import lead_task

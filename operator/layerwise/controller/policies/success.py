@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from layerwise.api.job import JobSpec
-from layerwise.controller.build.network import TaskId
+from layerwise.controller.builders.network import TaskId
 from layerwise.controller.observe.pod import Pod
 
 CHIEF: TaskId = ("chief", 0)

@@ -6,10 +6,10 @@ from layerwise.api.errors import InputError
 from layerwise.api.graph import LayerGraph
 from layerwise.api.names import ATTEMPT_LABEL, JOB_LABEL
 from layerwise.api.report import GRAPH_TAG
-from layerwise.controller.build import kueue
-from layerwise.controller.build.network import network_policy, service
-from layerwise.controller.build.pods import inspect_pod, model_pods, program_pods
-from layerwise.controller.build.security import hardened
+from layerwise.controller.builders import kueue
+from layerwise.controller.builders.network import network_policy, service
+from layerwise.controller.builders.pods import inspect_pod, model_pods, program_pods
+from layerwise.controller.builders.security import hardened
 from layerwise.controller.context import INSPECT, Turn
 from layerwise.controller.kube.client import TRANSIENT_ERRORS, Object, path
 from layerwise.controller.kube.events import Event

@@ -3,7 +3,7 @@
 import asyncio
 
 from layerwise.api.names import INSPECT_ROLE
-from layerwise.controller.build import kueue
+from layerwise.controller.builders import kueue
 from layerwise.controller.context import Turn
 from layerwise.controller.kube.client import path
 from layerwise.controller.observe.pod import Pod

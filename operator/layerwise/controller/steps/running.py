@@ -1,7 +1,7 @@
 """Watching over pods that start and train."""
 
 from layerwise.api.status import PodFailure
-from layerwise.controller.build import kueue
+from layerwise.controller.builders import kueue
 from layerwise.controller.context import Turn
 from layerwise.controller.kube.client import path
 from layerwise.controller.observe.pod import Cause, Pod

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from layerwise.api.plan import Plan
-from layerwise.controller.build import kueue
+from layerwise.controller.builders import kueue
 from layerwise.controller.context import Turn
 from layerwise.controller.kube.client import path
 from layerwise.controller.kube.owned import BlockedError

@@ -8,7 +8,7 @@ from layerwise.api.ensemble import MEMCACHED_SCHEME
 from layerwise.api.errors import InputError
 from layerwise.api.job import TrainingJob
 from layerwise.api.names import INSPECT_ROLE, record_name
-from layerwise.controller.build.templates import template
+from layerwise.controller.builders.templates import template
 from layerwise.controller.kube.client import Object
 from layerwise.controller.observe.record import final_plan_key
 

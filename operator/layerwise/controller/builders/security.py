@@ -1,6 +1,6 @@
 """Pod Security `restricted`, as defaults under whatever a template states."""
 
-from layerwise.controller.build.templates import merge
+from layerwise.controller.builders.templates import merge
 from layerwise.controller.kube.client import Object
 
 _USER = 65532

@@ -17,11 +17,11 @@ from layerwise.api.names import (
     service_name,
 )
 from layerwise.api.plan import Plan
-from layerwise.controller.build import kueue, placement
-from layerwise.controller.build.job_file import JOB_FILE, PLAN_FILE, files, job_file, output_folder
-from layerwise.controller.build.network import TaskId, hostname, tf_configs
-from layerwise.controller.build.security import hardened
-from layerwise.controller.build.templates import layered, template, variables
+from layerwise.controller.builders import kueue, placement
+from layerwise.controller.builders.job_file import JOB_FILE, PLAN_FILE, files, job_file, output_folder
+from layerwise.controller.builders.network import TaskId, hostname, tf_configs
+from layerwise.controller.builders.security import hardened
+from layerwise.controller.builders.templates import layered, template, variables
 from layerwise.controller.kube.client import Object
 from layerwise.controller.kube.owned import Owner
 from layerwise.controller.observe.pod import SPEC_ANNOTATION

@@ -3,10 +3,10 @@
 import math
 
 from layerwise.api.plan import Task
-from layerwise.controller.build.templates import template
+from layerwise.controller.builders.templates import template
 from layerwise.controller.kube.client import Object
 from layerwise.controller.observe.pod import PLANNED_NODE_ANNOTATION
-from layerwise.planner.quantities import MIB, quantity
+from layerwise.planner.quantities import quantity
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
@@ -21,7 +21,7 @@ def stated(container: Object, resource: str) -> float | None:
 
 def requests(container: Object, cores: float, memory_bytes: int) -> Object:
     """What the container leaves unstated. No limit is set, since a prediction that is a little low must not kill."""
-    wanted = {"cpu": f"{math.floor(cores * 1000)}m", "memory": f"{math.ceil(memory_bytes / MIB)}Mi"}
+    wanted = {"cpu": f"{math.floor(cores * 1000)}m", "memory": f"{math.ceil(memory_bytes / 2**20)}Mi"}
     return {"requests": {name: amount for name, amount in wanted.items() if stated(container, name) is None}}
 
 
