@@ -51,7 +51,7 @@ def examples():
 def job(folder, args, model=None, name="voted", **spec):
     x, y = examples()
     np.savez(folder / "data.npz", x_train=x, y_train=y, x_test=x, y_test=y)
-    spec = {"data": {"format": "npz", "path": "data.npz"}, **spec}
+    spec = {"data": {"format": "npz", "path": str(folder / "data.npz")}, **spec}
     spec["model"] = {"name": "voted-perceptron", "args": args, **(model or {})}
     return TrainingJob.parse(
         {"apiVersion": "layerwise.dev/v1alpha1", "kind": "TrainingJob", "metadata": {"name": name}, "spec": spec}, name
