@@ -6,12 +6,12 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.table import Column, Table
 
+from layerwise.api.figures import MIB, show_bytes, show_memory, show_seconds
 from layerwise.api.plan import Plan
 from layerwise.cli.text import plain
 from layerwise.planner.demands import Demand
 from layerwise.planner.devices import GpuPool
 from layerwise.planner.nodes import Node
-from layerwise.planner.quantities import MIB, show_bytes, show_memory, show_seconds
 from layerwise.planner.summary import comparisons, headline, layer_spans, task_groups
 
 _MOST_LAYER_ROWS = 40
@@ -24,7 +24,7 @@ def describe_node(node: Node) -> dict[str, Any]:
     gpus = [
         {
             "resource": pool.resource,
-            "count": 0 if node.unavailable else pool.count,
+            "count": 0 if node.unavailable else pool.units,
             "model": pool.labelled_model,
             "memoryMiB": pool.labelled_memory_mib,
             "free": 0 if node.unavailable else int(node.free[pool.resource]),
@@ -75,7 +75,7 @@ def _free_of(free: float, total: float) -> str:
 
 def _pool_text(pool: GpuPool, node: Node) -> str:
     parts = [
-        f"{_free_of(node.free[pool.resource], pool.count)} x {pool.model or 'GPU'} {pool.mig_profile or ''}".strip()
+        f"{_free_of(node.free[pool.resource], pool.units)} x {pool.model or 'GPU'} {pool.mig_profile or ''}".strip()
     ]
     parts += [f"1/{pool.shares_per_device} by {pool.sharing}"] if pool.sharing else []
     parts += [show_memory(pool.memory_mib * MIB), f"{pool.tflops:.3g} TFLOP/s{'' if pool.known else ' (a guess)'}"]

@@ -79,7 +79,7 @@ def plan(
     found = read_nodes(nodes_path, gpu_table) if nodes_path else _ask_cluster(Cluster(kubeconfig, context), gpu_table)
     profile = _read_profile(profile_path) if profile_path else None
     if graph_path:
-        graph = LayerGraph.parse(_read_text(graph_path), str(graph_path))
+        graph = LayerGraph.read(graph_path)
     else:
         from layerwise.cli.inspection import inspect_job
 
@@ -152,19 +152,10 @@ def _read_profile(path: Path) -> "Profile":
     from layerwise.planner import Profile
 
     result = path / "result.json" if path.is_dir() else path
-    report, beside = Report.parse(_read_text(result), str(result)), result.with_name("plan.json")
+    report, beside = Report.read(result), result.with_name("plan.json")
     if not beside.exists():
         raise InputError(f"{result} needs the plan that it ran under beside it, but there is no {beside}")
-    profile = Profile(report, Plan.parse(_read_text(beside), str(beside)))
+    profile = Profile(report, Plan.read(beside))
     if not profile.has_timings:
         raise InputError(f"{result} holds no layer times: the run was too short, or training.timeLayers was off")
     return profile
-
-
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text") from None

@@ -2,19 +2,20 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from layerwise.api.base import Role
 from layerwise.api.errors import InputError
+from layerwise.api.figures import MIB, counted, show_memory
 from layerwise.api.plan import MeasuredNode
 from layerwise.planner.demands import ROLE_FIELDS, Demand
 from layerwise.planner.devices import GpuPool, is_gpu_resource
 from layerwise.planner.nodes import Node
-from layerwise.planner.quantities import MIB, counted, show_memory
 
 PROCESS_BYTES = 600 * MIB
+GPU_LIBRARY_BYTES = 2048 * MIB
 CHIEF_CORES = 0.1
 _FEWEST_CORES = 0.1
 _ASSUMED_LINK_MBPS = 5000.0
@@ -80,6 +81,12 @@ class Team(NamedTuple):
                 claims[seat.site] = (*claims.get(seat.site, ()), Claim(role, seat.gpu))
         return claims
 
+    @property
+    def worker_devices(self) -> int:
+        """How many GPUs, and CPU sets of nodes where it has no GPU, the workers have among them."""
+        on_gpus = [seat.site for seat in self.workers if seat.gpu]
+        return len(on_gpus) + len({seat.site for seat in self.workers} - set(on_gpus))
+
 
 class Cluster:
     def __init__(
@@ -89,6 +96,8 @@ class Cluster:
         measured: Mapping[str, MeasuredNode],
         chief_bytes: float,
     ) -> None:
+        self.stacked: Collection[Role] = ()
+        """The roles that may put a CPU task on a node that has another of theirs, though it adds no hardware."""
         self.nodes, self.demands, self.measured, self.chief_bytes = nodes, demands, measured, chief_bytes
         self.kinds = self._sort_into_kinds()
 
@@ -123,7 +132,7 @@ class Cluster:
         """The least that a task reserves."""
         demand = self.demands[claim.role]
         needs = {"cpu": _FEWEST_CORES, "memory": self.chief_bytes if claim.role == "chief" else PROCESS_BYTES}
-        needs |= {claim.gpu.resource: 1.0} if claim.gpu else {}
+        needs |= {claim.gpu.resource: 1.0, "memory": PROCESS_BYTES + GPU_LIBRARY_BYTES} if claim.gpu else {}
         needs |= demand.requests
         return {key: needs.get(key, 0) + demand.extras.get(key, 0) for key in (*needs, *demand.extras)}
 
@@ -135,13 +144,25 @@ class Cluster:
                 for resource, amount in self.needs(claim).items():
                     total[resource] = total.get(resource, 0) + count * amount
             enough = all(amount <= _free(kind.like, resource) + 1e-6 for resource, amount in total.items())
-            kind.fitting[claims] = enough or kind.like.is_local
+            roles = Counter(claim.role for claim in claims)
+            crowds = any(roles[role] > 1 and role not in self.stacked for role, gpu in claims if gpu is None)
+            kind.fitting[claims] = (enough or kind.like.is_local) and not crowds
         return kind.fitting[claims]
 
     def admits(self, kind: Kind, claims: tuple[Claim, ...]) -> bool:
         """Whether these tasks may be all that the job has on a node."""
         intrudes = any(claim.role in kind.barred for claim in claims) and not any(claim.gpu for claim in claims)
         return not intrudes and self.fits(kind, claims)
+
+    def worker_devices(self) -> int:
+        """How many workers can each have a GPU, or a node's CPUs, to themselves."""
+        total = 0
+        for kind in self.kinds:
+            usable = [gpu for gpu in kind.devices["worker"] if self.admits(kind, (Claim("worker", gpu),))]
+            each = self.demands["worker"].requests
+            units = sum(kind.like.free[gpu.resource] // (each.get(gpu.resource) or 1) for gpu in usable if gpu)
+            total += len(kind.nodes) * int(max(units, bool(usable)))
+        return total
 
     def chief_seats(self, team: Team) -> list[Seat]:
         """Where the chief fits: first on a node of its own if one is left, then beside the tasks, roomiest first."""

@@ -26,13 +26,15 @@ _LATENCY_SECONDS = {False: 0.2e-3, True: 1e-3}
 """By whether the tasks span zones."""
 _SAME_NODE_SECONDS_PER_BYTE = 1 / 4e9
 _BUCKET_BYTES = 4e6
-_INPUT_COPIES = 3
+_SUM_PASSES = 3
+_PREMIUM = 1.2
+_PULL_CAUTION = 0.25
 _NEVER_HIDDEN = 0.02
 """No overlap is perfect. This also makes the search prefer less traffic where it would all be hidden."""
 
 
 def least_seconds(tasks: int) -> float:
-    """What a step costs with nothing to do in it: the chief's round trip to each task."""
+    """What a step costs with nothing to do in it: starting each task that has a part in it, and hearing back."""
     return _STEP_SECONDS + _STEP_SECONDS_PER_PEER * (tasks - 1)
 
 
@@ -45,10 +47,73 @@ class Times(NamedTuple):
     server_link: Floats
     """How long the busier direction of each server's link is in use."""
     worker_link: Floats
+    caution: Floats
+    """What the search adds to the step time, so that it takes no fragile or wasteful gain."""
+
+
+class _Loads(NamedTuple):
+    """Loads by column, shaped to broadcast, and the traffic that several parts of the model need."""
+
+    own: Floats
+    served: Floats
+    rows: Floats
+    """Bytes between each server and the workers, per row."""
+    pushed: Floats
+    """Gradient bytes from one worker to each server."""
+    reduced: Floats
+    """Gradient bytes that one worker sends to the others."""
+
+
+class _WorkerTimes(NamedTuple):
+    forward: Floats
+    backward: Floats
+    syncing: Floats
+    updating: Floats
+
+
+class _ServerTimes(NamedTuple):
+    awaited: Floats
+    """What the workers wait for."""
+    deferred: Floats
+    """Weight gradients and updates, which run beside the workers' backward pass."""
+    arithmetic: Floats
+    """The part of both that grows with the batch."""
+    applying: Floats
+    """The part of `deferred` that cannot begin before the workers' gradients arrive."""
+    serving: Floats
+
+
+class _LinkTimes(NamedTuple):
+    toward: Floats
+    """Activations and their gradients, from the workers to the servers."""
+    away: Floats
+    across: Floats
+    pull: Floats
+    first_pull: Floats
+    push: Floats
+    last_push: Floats
+    at_server: Floats
+    at_worker: Floats
+
+
+_SHARE = np.array([0.0, 1.0])[:, None, None, None]
+
+
+def _total(by_server: Floats) -> Floats:
+    return np.asarray(by_server.sum(axis=-1, keepdims=True))
+
+
+def _most(by_server: Floats) -> Floats:
+    return np.asarray(by_server.max(axis=-1, keepdims=True, initial=0))
 
 
 def _field(members: Sequence[Member], name: str) -> Floats:
     return np.array([getattr(member, name) for member in members], dtype=float)
+
+
+def _overheads(members: Sequence[Member]) -> tuple[Floats, Floats]:
+    """A task's own seconds for each byte, and for each message, that it sends or receives."""
+    return _field(members, "wire_seconds"), _MESSAGE_SECONDS * _field(members, "message_scale")
 
 
 class Cost:
@@ -63,6 +128,7 @@ class Cost:
         self._workers = [member for member, _ in groups]
         self.worker_rates = np.array([member.rates for member in self._workers]).T
         self.server_rates = np.array([member.rates for member in layout.servers]).reshape(-1, 4)
+        self._worker_overheads, self._server_overheads = _overheads(self._workers), _overheads(layout.servers)
         self._read_links()
 
     def _read_links(self) -> None:
@@ -82,112 +148,130 @@ class Cost:
         apart = _field(servers, "peers_here") < len(servers)
         self._across = np.where(apart, _field(servers, "link_seconds"), _SAME_NODE_SECONDS_PER_BYTE)
 
-    def times(self, loads: Floats) -> Times:
-        batch, count, layout = self.batch, len(self.layout.workers), self.layout
-        micro = self.micro_batches[:, None]
-        share = np.array([0.0, 1.0])[:, None, None, None]
-        latency = _LATENCY_SECONDS[layout.spans_zones]
-
-        def own(index: int) -> Floats:
-            return loads[:, 0, index, None, None]
-
-        def served(index: int) -> Floats:
-            return loads[:, None, 1:, index]
-
-        def total(values: Floats) -> Floats:
-            return values.sum(axis=-1, keepdims=True)
-
-        def most(values: Floats) -> Floats:
-            return values.max(axis=-1, keepdims=True, initial=0)
-
-        # The workers' work.
-        work = loads[:, 0, column.WORK].reshape(-1, 4, 4)
-        per_row = (work[:, :, :2] @ self.worker_rates[:2]).swapaxes(0, 1)[:, :, None]
-        per_pass = (work[:, :, 2:] @ self.worker_rates[2:]).swapaxes(0, 1)[:, :, None]
-        wire, byte = _field(self._workers, "wire_seconds"), self.worker_rates[column.PASS_BYTES]
-        message = _MESSAGE_SECONDS * _field(self._workers, "message_scale")
-        rows = served(column.ROWS_IN) + served(column.ROWS_OUT)
-        pushed = served(column.GRADIENTS) + served(column.SPARSE) * batch / count
-        reduced = own(column.GRADIENTS) * 2 * (count - 1) / count + own(column.SPARSE) * batch * (count - 1) / count
-        buckets = (reduced > 0) * (1 + own(column.GRADIENTS) / _BUCKET_BYTES)
-        exchanging = (share * total(rows) * wire + micro * total(served(column.CUTS)) * message) / 2
-        forward = share * (per_row[FORWARD] + self.input_bytes * _INPUT_COPIES * byte) + micro * per_pass[FORWARD]
-        forward = forward + exchanging
-        backward = share * (per_row[INPUT_GRADIENT] + per_row[WEIGHT_GRADIENT]) + exchanging
-        backward = backward + micro * (per_pass[INPUT_GRADIENT] + per_pass[WEIGHT_GRADIENT])
-        backward = backward + (micro - 1) * (own(column.GRADIENTS) + total(served(column.GRADIENTS))) * 3 * byte
-        syncing = (2 * reduced + total(pushed + served(column.PULLED))) * wire + reduced * 3 * byte
-        syncing = syncing + (4 * (count - 1) * buckets + total(served(column.MESSAGES))) * message
-        updating = batch * per_row[UPDATE] + per_pass[UPDATE]
+    def times(self, all_loads: Floats) -> Times:
+        count, micro = len(self.layout.workers), self.micro_batches[:, None]
+        by_column = all_loads.transpose(2, 0, 1)[:, :, None]
+        own, served = by_column[..., :1], by_column[..., 1:]
+        loads = _Loads(
+            own,
+            served,
+            rows=served[column.ROWS_IN] + served[column.ROWS_OUT],
+            pushed=served[column.GRADIENTS] + served[column.SPARSE] * self.batch / count,
+            reduced=(2 * own[column.GRADIENTS] + own[column.SPARSE] * self.batch) * (count - 1) / count,
+        )
+        forward, backward, syncing, updating = self._worker_times(loads)
+        servers, links = self._server_times(loads), self._link_times(loads)
         worker_busy = forward + backward + syncing + updating
+        server_busy = servers.awaited + servers.deferred + servers.serving
 
-        # The servers' work: the part that the workers wait for, and the part that runs beside their backward pass.
-        work = (loads[:, 1:, column.WORK].reshape(len(loads), -1, 4, 4) * self.server_rates[:, None])[:, None]
-        by_rows = batch * (work[..., column.MACS] + work[..., column.ROW_BYTES])
-        passes = work[..., column.PASS_BYTES] + count * work[..., column.OPERATIONS]
-        wire, message = (
-            _field(layout.servers, "wire_seconds"),
-            _MESSAGE_SECONDS * _field(layout.servers, "message_scale"),
-        )
-        awaited = (by_rows + micro[..., None] * passes)[..., :WEIGHT_GRADIENT].sum(axis=-1)
-        awaited += batch * (rows + served(column.ROWS_ACROSS)) * wire + micro * count * served(column.CUTS) * message
-        deferred = (by_rows + work[..., column.PASS_BYTES] + work[..., column.OPERATIONS])[..., WEIGHT_GRADIENT:].sum(
-            -1
-        )
-        deferred += pushed * (count + 1) * (count > 1) * self.server_rates[:, column.PASS_BYTES]
-        serving = count * ((pushed + served(column.PULLED)) * wire + served(column.MESSAGES) * message)
-        server_busy = awaited + deferred + serving
-
-        # The network.
-        def fetching(sizes: Floats) -> Floats:
-            return np.maximum(most(sizes * self._at_server), total(sizes) * self._at_worker.max())
-
-        at_server = self._at_server / count * batch
-        # A worker whose own link is the narrower one waits longer, in proportion to its share.
-        narrower = np.maximum(0, self._at_worker - self._at_server[:, None])
-        ways = [
-            total(served(way) * at_server) + share * (served(way) @ narrower)
-            for way in (column.ROWS_IN, column.ROWS_OUT)
-        ]
-        across = total(served(column.ROWS_ACROSS) * self._across) * batch / 2
-        travel = ways[0] + ways[1] + across
-        trip = (travel + total(awaited)) / micro + total(served(column.CUTS)) * latency / 2
-        pull, first_pull = fetching(served(column.PULLED)), fetching(served(column.FIRST_PULLED))
-        gathered = own(column.SPARSE) * batch * self._gather
-        ring = own(column.GRADIENTS) * self._ring + gathered
-        push = np.maximum(most(pushed * self._at_server), total(pushed) * self._at_worker.max() + ring)
-        last_push = fetching(served(column.FIRST_GRADIENTS) + served(column.SPARSE) * batch / count)
-        last_push = last_push + own(column.FIRST_GRADIENTS) * self._ring + gathered
-        closing = latency * ((reduced > 0) + (total(pushed) > 0)) * 2 + updating
-        tail = last_push + closing
-
-        computing = first_pull + syncing + tail
+        latency = _LATENCY_SECONDS[self.layout.spans_zones]
+        travel = links.toward + links.away + links.across
+        trip = (travel + _total(servers.awaited)) / micro + _total(served[column.CUTS]) * latency / 2
+        closing = 2 * latency * np.maximum(loads.reduced > 0, _total(loads.pushed) > 0) + updating
+        tail = links.last_push + closing
+        computing = links.first_pull + syncing + tail
         later = (micro - 1) / micro
-        ends = computing + (forward + backward) / micro + trip
+        one_through = computing + (forward + backward) / micro + trip
+        # Gradients are whole only once the last micro-batch runs backward.
+        pushing = trip + later * backward + links.push + _most(servers.applying) + closing
         paths = [
             computing + forward + backward,
+            # The workers wait for the first micro-batch to come back, or for the last.
             computing + forward / micro + trip + backward,
             computing + forward + trip + backward / micro,
-            ends + later * most(awaited),
-            ends + later * ways[0],
-            ends + later * ways[1],
-            first_pull + forward + trip + later * backward + push + closing,
-            pull + trip + later * backward + push + closing,
-            pull + trip + backward + tail,
-            (forward + ways[0]) / micro + most(server_busy),
-            forward + (ways[0] + total(awaited)) / micro + most(deferred),
+            # The micro-batches queue at a server or on a link.
+            one_through + later * _most(servers.awaited),
+            one_through + later * links.toward,
+            one_through + later * links.away,
+            # Weights and gradients take longer to travel than to compute.
+            links.first_pull + forward + pushing,
+            links.pull + pushing,
+            links.pull + trip + backward + tail,
+            # A server finishes last.
+            (forward + links.toward) / micro + _most(server_busy),
+            forward + (links.toward + _total(servers.awaited)) / micro + _most(servers.deferred),
         ]
-        if layout.shared_cores:
-            mean = worker_busy[0] + (worker_busy[1] - worker_busy[0]) * batch / count
-            paths.append(mean + total(server_busy) / max(1, len(layout.servers)) + 0 * share)
-        fixed = least_seconds(count + len(layout.servers))
-        fixed += _NEVER_HIDDEN * (travel + pull + push + total(server_busy))
+        if self.layout.shared_cores:
+            at_equal_shares = worker_busy[0] + (worker_busy[1] - worker_busy[0]) * self.batch / count
+            paths.append(at_equal_shares + _total(server_busy) / max(1, len(self.layout.servers)))
+        fixed = least_seconds(count) + _STEP_SECONDS_PER_PEER * _total(np.sign(server_busy))
+        fixed = fixed + _NEVER_HIDDEN * (travel + links.pull + links.push + _total(server_busy))
         stacked = np.empty((len(paths), *worker_busy.shape))
         for target, path in zip(stacked, paths, strict=True):
             np.add(path, fixed, out=target)
+        caution = self._caution(loads, servers, links)
+        return Times(stacked, worker_busy, server_busy, links.at_server, links.at_worker, caution)
 
-        toward, away = (served(way) * at_server for way in (column.ROWS_IN, column.ROWS_OUT))
-        server_link = np.maximum(toward + pushed * self._at_server, away + served(column.PULLED) * self._at_server)
-        server_link = server_link + served(column.ROWS_ACROSS) * self._across * batch / 2
-        worker_link = ring + total(pushed + served(column.ROWS_IN) * batch / count) * self._at_worker.max()
-        return Times(stacked, worker_busy, server_busy, server_link, worker_link)
+    def _caution(self, loads: _Loads, servers: _ServerTimes, links: _LinkTimes) -> Floats:
+        count = len(self.layout.workers)
+        # Leaving arithmetic to a server that is no faster than the workers gains one worker's worth at most, and
+        # loses more than that when the stages' times are a little off.
+        borrowed = _total(servers.arithmetic) / max(2, count)
+        # A lookup table on every worker multiplies its memory and its optimizer's sweeps.
+        repeated = (count > 1) * loads.own[column.TABLES] * self.worker_rates[column.PASS_BYTES].max()
+        # Pulled weights arrive in no set order, so the time that they hide behind is less sure than a gradient's.
+        return np.asarray(_PREMIUM * (borrowed + repeated) + _PULL_CAUTION * links.pull)
+
+    def _worker_times(self, loads: _Loads) -> _WorkerTimes:
+        own, served, count, micro = loads.own, loads.served, len(self.layout.workers), self.micro_batches[:, None]
+        work = own[column.WORK].reshape(4, 4, -1, 1, 1) * self.worker_rates[:, None, None]
+        per_row = work[:, column.MACS] + work[:, column.ROW_BYTES]
+        per_pass = work[:, column.PASS_BYTES] + work[:, column.OPERATIONS]
+        (wire, message), byte = self._worker_overheads, self.worker_rates[column.PASS_BYTES]
+
+        exchanging = (_SHARE * _total(loads.rows) * wire + micro * _total(served[column.CUTS]) * message) / 2
+        forward = _SHARE * (per_row[FORWARD] + self.input_bytes * wire) + micro * per_pass[FORWARD]
+        backward = _SHARE * (per_row[INPUT_GRADIENT] + per_row[WEIGHT_GRADIENT])
+        backward = backward + micro * (per_pass[INPUT_GRADIENT] + per_pass[WEIGHT_GRADIENT])
+        summing = (micro - 1) * (own[column.GRADIENTS] + _total(served[column.GRADIENTS])) * _SUM_PASSES * byte
+
+        buckets = (loads.reduced > 0) * (1 + own[column.GRADIENTS] / _BUCKET_BYTES)
+        messages = (2 if count == 2 else 4 * (count - 1)) * buckets + _total(served[column.MESSAGES])
+        syncing = (2 * loads.reduced + _total(loads.pushed + served[column.PULLED])) * wire + messages * message
+        syncing = syncing + loads.reduced * _SUM_PASSES * byte
+        updating = self.batch * per_row[UPDATE] + per_pass[UPDATE]
+        return _WorkerTimes(forward + exchanging, backward + summing + exchanging, syncing, updating)
+
+    def _server_times(self, loads: _Loads) -> _ServerTimes:
+        served, count, micro = loads.served, len(self.layout.workers), self.micro_batches[:, None]
+        work = served[column.WORK].reshape(4, 4, *served.shape[1:]) * self.server_rates.T[:, None, None]
+        by_rows = self.batch * (work[:, column.MACS] + work[:, column.ROW_BYTES])
+        weights, operations = work[:, column.PASS_BYTES], work[:, column.OPERATIONS]
+        (wire, message), byte = self._server_overheads, self.server_rates[:, column.PASS_BYTES]
+
+        early, late = slice(WEIGHT_GRADIENT), slice(WEIGHT_GRADIENT, None)
+        awaited = by_rows[early].sum(axis=0) + micro * (weights[early] + count * operations[early]).sum(axis=0)
+        awaited = awaited + self.batch * (loads.rows + served[column.ROWS_ACROSS]) * wire
+        awaited = awaited + micro * count * served[column.CUTS] * message
+        summing = loads.pushed * (count - 1) * _SUM_PASSES * byte
+        deferred = (by_rows[late] + weights[late] + operations[late]).sum(axis=0) + summing
+        serving = count * ((loads.pushed + served[column.PULLED]) * wire + served[column.MESSAGES] * message)
+        applying = summing + loads.pushed * _SUM_PASSES * byte
+        return _ServerTimes(awaited, deferred, by_rows[:UPDATE].sum(axis=0), applying, serving)
+
+    def _link_times(self, loads: _Loads) -> _LinkTimes:
+        own, served, share = loads.own, loads.served, self.batch / len(self.layout.workers)
+        narrowest = self._at_worker.max()
+
+        def fetching(sizes: Floats) -> Floats:
+            return np.asarray(np.maximum(_most(sizes * self._at_server), _total(sizes) * narrowest))
+
+        inward, outward = (served[way] * self._at_server * share for way in (column.ROWS_IN, column.ROWS_OUT))
+        # A worker whose own link is the narrower one waits longer, in proportion to its share.
+        narrower = np.maximum(0, self._at_worker - self._at_server[:, None])
+        across = served[column.ROWS_ACROSS] * self._across * self.batch / 2
+        gathered = own[column.SPARSE] * self.batch * self._gather
+        ring = own[column.GRADIENTS] * self._ring + gathered
+        last_push = fetching(served[column.FIRST_GRADIENTS] + served[column.SPARSE] * share)
+        pushes, pulls = loads.pushed * self._at_server, served[column.PULLED] * self._at_server
+        return _LinkTimes(
+            toward=_total(inward) + _SHARE * (served[column.ROWS_IN] @ narrower),
+            away=_total(outward) + _SHARE * (served[column.ROWS_OUT] @ narrower),
+            across=_total(across),
+            pull=fetching(served[column.PULLED]),
+            first_pull=fetching(served[column.FIRST_PULLED]),
+            push=np.maximum(_most(pushes), _total(loads.pushed) * narrowest + ring),
+            last_push=last_push + own[column.FIRST_GRADIENTS] * self._ring + gathered,
+            at_server=np.maximum(inward + pushes, outward + pulls) + across,
+            at_worker=ring + _total(loads.pushed + served[column.ROWS_IN] * share) * narrowest,
+        )

@@ -160,11 +160,8 @@ def read_demands(job: TrainingJob) -> dict[Role, Demand]:
     demands: dict[Role, Demand] = {}
     for role, name in ROLE_FIELDS.items():
         given = roles[role]
-        try:
-            template = (given.template if given else None) or {}
-            demands[role] = _read_demand(job, given.replicas if given else None, template.get("spec") or {}, name)
-        except (AttributeError, TypeError):
-            raise InputError(f"spec.{name}.template is not a pod template: a field has the wrong type") from None
+        template = (given.template if given else None) or {}
+        demands[role] = _read_demand(job, given.replicas if given else None, template.get("spec") or {}, name)
     # All tasks run one build of TensorFlow, so one role's choice of architecture is the job's.
     arch = next((demand.selector[ARCH_KEY] for demand in demands.values() if ARCH_KEY in demand.selector), None)
     return {role: _with_arch(demand, arch or _DEFAULT_ARCH) for role, demand in demands.items()}
@@ -183,7 +180,7 @@ def _read_demand(job: TrainingJob, replicas: int | None, spec: Mapping[str, Any]
     affinity = (spec.get("affinity") or {}).get("nodeAffinity") or {}
     terms = (affinity.get("requiredDuringSchedulingIgnoredDuringExecution") or {}).get("nodeSelectorTerms") or []
     for term in terms:
-        _term_holds(term, "", {})  # A malformed term fails here, where the message can name the role.
+        _term_holds(term, "", {})  # A malformed term is bad input even where there are no nodes to try it on.
     return Demand(
         replicas=replicas,
         requests=requests,
@@ -191,7 +188,7 @@ def _read_demand(job: TrainingJob, replicas: int | None, spec: Mapping[str, Any]
         extras={key: total - requests.get(key, 0) for key, total in pod_requests(spec, where).items()},
         selector={key: label_text(value) for key, value in (spec.get("nodeSelector") or {}).items()},
         affinity_terms=terms,
-        tolerations=[dict(toleration.items()) for toleration in spec.get("tolerations") or []],
+        tolerations=spec.get("tolerations") or [],
         node_name=spec.get("nodeName"),
         has_rocm="rocm" in (main.get("image") or job.spec.image or "").lower(),
     )

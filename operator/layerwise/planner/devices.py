@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from layerwise.planner.gpus import UNKNOWN_GPU, GpuModel, GpuTable, find_by_instance_type, find_by_name
 from layerwise.planner.labels import Labels, instance, own, parse_memory_mib
@@ -38,12 +37,11 @@ _MIG_PROFILE = re.compile(r"(?:(\d+)c\.)?([1-9])g\.(\d+)gb", re.IGNORECASE)
 _AMD_PARTITIONS = {"dpx": 2, "qpx": 4, "cpx": 8}
 
 
-@dataclass(frozen=True)
-class GpuPool:
+class GpuPool(NamedTuple):
     """The units of one extended resource on one node. A MIG slice or a share of a GPU is a unit too."""
 
     resource: str
-    count: int
+    units: int
     labelled_model: str | None
     labelled_memory_mib: int | None
     model: str | None
@@ -100,7 +98,7 @@ def _read_pool(labels: Labels, resource: str, count: int, table: GpuTable) -> Gp
     model = entry.model if entry else product
     return GpuPool(
         resource=resource,
-        count=count,
+        units=count,
         labelled_model=model if product else None,
         labelled_memory_mib=labelled_memory,
         model=model,

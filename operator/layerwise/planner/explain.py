@@ -5,6 +5,7 @@ from itertools import islice
 
 import numpy as np
 
+from layerwise.api.figures import counted, show_bytes, show_memory, show_seconds
 from layerwise.api.placement import PlacementSpec
 from layerwise.planner import loads as column
 from layerwise.planner.choices import ALL_REDUCE, HOSTED, MODES, PARAMETER_SERVER, Floats, code_of, mode_of, server_of
@@ -12,8 +13,8 @@ from layerwise.planner.cluster import Team
 from layerwise.planner.cost import least_seconds
 from layerwise.planner.layout import lay_out
 from layerwise.planner.outcome import Outcome
-from layerwise.planner.quantities import counted, show_bytes, show_memory, show_seconds
-from layerwise.planner.search import Miss, Problem
+from layerwise.planner.problem import Problem
+from layerwise.planner.search import Miss
 from layerwise.planner.seeds import balance
 from layerwise.planner.teams import line_ups, take_seats
 
@@ -70,7 +71,10 @@ def _other_modes(outcome: Outcome) -> dict[int, str]:
     changed = np.tile(outcome.codes, (len(moves), 1))
     emptiest = int(outcome.loads[0, 1:, column.HELD].argmin())
     changed[np.arange(len(moves)), [unit for unit, _ in moves]] = [code_of(mode, emptiest) for _, mode in moves]
-    losses = outcome.scorer.seconds(model.loads(changed, servers), outcome.shares)[:, 0] - outcome.seconds
+    losses = (
+        outcome.scorer.seconds(model.loads(changed, servers, near=outcome.codes), outcome.shares)[:, 0]
+        - outcome.seconds
+    )
     return {
         unit: f"; {MODES[mode]} would " + (f"add {show_seconds(loss)}" if loss < math.inf else "not fit")
         for (unit, mode), loss in zip(moves, losses.tolist(), strict=True)
@@ -93,7 +97,11 @@ def bottleneck(outcome: Outcome, layer_seconds: Floats) -> str:
     uses = [
         (outcome.worker_busy[slowest], f"computation on worker {slowest}", mostly(layer_seconds, on_workers)),
         (float(times.worker_link.max()), "the workers' links", mostly(traffic, np.asarray(True))),
-        (least_seconds(len(team.workers) + len(team.servers)), "the fixed cost of starting a step", ""),
+        (
+            least_seconds(len(team.workers) + int(np.count_nonzero(times.server_busy))),
+            "the fixed cost of starting a step",
+            "",
+        ),
     ]
     for server, seat in enumerate(team.servers):
         held = server_of(codes) == server
@@ -123,7 +131,7 @@ def baselines(outcome: Outcome) -> tuple[float | None, float | None]:
         orders = line_ups(problem.cluster, "ps", half=model.graph.half_precision)
         offered = [order for order in orders if order.offers[0].gpu is None] or orders
         for order in offered[:1]:
-            servers = tuple(islice(take_seats(problem.cluster, order, "ps", {"ps": range(1, 2)}, layout.team), 1))
+            servers = tuple(islice(take_seats(problem.cluster, order, "ps", layout.team), 1))
     sizes = model.served(column.PULLED)
     spread = (PARAMETER_SERVER + 2 * balance(sizes, [1.0] * len(servers))) * (sizes > 0) if servers else None
     all_reduce = seconds(Team(workers, ()), np.zeros(model.units))
@@ -178,7 +186,9 @@ def explain_miss(problem: Problem, miss: Miss) -> str:
     ]
     servers = [server for server, _ in budget.server_held]
     node = workers[0].node if workers else layout.team.servers[servers[0]].node if servers else layout.chief.node
-    users = [f"ps {server}" for server in servers] + ([counted(budget.worker_inputs or 1, "worker")] if workers else [])
+    users = [f"ps {server}" for server in servers] + (
+        [f"{budget.worker_inputs} workers" if budget.worker_inputs > 1 else "a worker"] if workers else []
+    )
     message = (
         f"at best, with {counted(len(layout.workers), 'worker')} and {counted(len(layout.servers), 'server')}, "
         f"{' and '.join(users) or 'the chief'} on {node.name} would need {show_memory(budget.capacity + short)} of "

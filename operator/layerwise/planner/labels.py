@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 
 from layerwise.api.base import GROUP
-from layerwise.planner.quantities import MIB
+from layerwise.api.figures import MIB
 
 # Karpenter's providers and EKS Auto Mode publish the same suffixes under their own prefixes.
 _INSTANCE_PREFIXES = ("karpenter.k8s.aws", "eks.amazonaws.com", "karpenter.k8s.alibabacloud")

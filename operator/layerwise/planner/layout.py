@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from layerwise.api.base import Role
+from layerwise.api.figures import MIB
 from layerwise.api.graph import LayerGraph
-from layerwise.planner.cluster import CHIEF_CORES, PROCESS_BYTES, Cluster, Kind, Seat, Team
+from layerwise.planner.cluster import CHIEF_CORES, GPU_LIBRARY_BYTES, PROCESS_BYTES, Cluster, Kind, Seat, Team
 from layerwise.planner.devices import GpuPool
-from layerwise.planner.quantities import GIB, MIB
 
 # These rates are fitted to CPU runs (benchmarks/plan_accuracy.py). Those for GPUs are estimates.
 _CPU_OPERATION_SECONDS = 6e-6
@@ -19,18 +19,18 @@ _BANDWIDTH_SCALING = 0.65
 _WIRE_SECONDS_PER_BYTE = 0.55e-9
 """CPU time to send or to receive."""
 _PAYLOAD_SHARE = 0.95
-_GPU_OPERATION_SECONDS = 8e-6
+_GPU_OPERATION_SECONDS = 15e-6
 _GPU_SHARE_OF_PEAK = 0.55
 _GPU_SHARE_OF_BANDWIDTH = 0.75
 _PCIE_SECONDS_PER_BYTE = 1 / 10e9
 _TIME_SLICE_SHARE = 0.8
 _GPU_TASK_CORES = 4.0
-_GPU_LIBRARY_BYTES = 2 * GIB
 _GPU_CONTEXT_BYTES = 700 * MIB
 _GPU_STAGED_SHARE = 0.25
 """How much of what a GPU holds also passes through its task's host memory."""
 _CROSS_ZONE_MBPS = 5000.0
 _GPU_PRICE = 2.0
+_MOST_EXPORT_BYTES = 2048 * MIB
 
 
 class Rates(NamedTuple):
@@ -48,7 +48,8 @@ def rates_of(kind: Kind, gpu: GpuPool | None, cores: float, *, half: bool, tenan
     if gpu is None:
         mac = 2e-9 / node.core_gflops / min(cores, cores**_CORE_SCALING)
         byte = 1e-9 / node.core_gb_per_second / min(cores, cores**_BANDWIDTH_SCALING)
-        operation = _CPU_OPERATION_SECONDS / min(cores, 1)
+        # Waking more threads costs an operation more.
+        operation = _CPU_OPERATION_SECONDS / min(cores, 1) * (1 + math.log2(max(cores, 1)) / 4)
     else:
         slowness *= max(1, tenants) / _TIME_SLICE_SHARE if gpu.sharing == "time-slicing" else 1
         mac = 2e-12 / (gpu.half_tflops if half else gpu.tflops) / _GPU_SHARE_OF_PEAK
@@ -109,12 +110,13 @@ class Layout:
 def host_memory(role: Role, gpu: GpuPool | None, graph: LayerGraph) -> tuple[float, float]:
     """A task's fixed bytes on its node, and the share of its weights and activations that comes on top."""
     fixed = PROCESS_BYTES + (graph.data_memory_bytes if role == "worker" else 0)
-    return (fixed + _GPU_LIBRARY_BYTES, _GPU_STAGED_SHARE) if gpu else (fixed, 1.0)
+    return (fixed + GPU_LIBRARY_BYTES, _GPU_STAGED_SHARE) if gpu else (fixed, 1.0)
 
 
 def chief_memory(graph: LayerGraph) -> float:
-    """The chief streams checkpoints one weight at a time, which it holds as a message, an array and a write buffer."""
-    return PROCESS_BYTES + graph.data_memory_bytes + 3 * max(layer.weight_bytes for layer in graph.layers)
+    """Checkpoints pass through the chief one weight at a time, but Keras builds `model.keras` in memory if it can."""
+    sizes = [layer.weight_bytes for layer in graph.layers]
+    return PROCESS_BYTES + graph.data_memory_bytes + 3 * max(sizes) + min(sum(sizes), _MOST_EXPORT_BYTES)
 
 
 class _Task(NamedTuple):
@@ -194,8 +196,8 @@ def _member(task: _Task, cores: float, tasks: list[_Task], graph: LayerGraph, sp
     kind, gpu, node = task.seat.kind, task.seat.gpu, task.seat.node
     tenants = 1.0
     if gpu and gpu.sharing:
-        taken = gpu.count - node.free.get(gpu.resource, 0) + sum(other.seat.gpu == gpu for other in tasks)
-        tenants = min(gpu.shares_per_device, taken * gpu.shares_per_device / gpu.count)
+        taken = gpu.units - node.free.get(gpu.resource, 0) + sum(other.seat.gpu == gpu for other in tasks)
+        tenants = min(gpu.shares_per_device, taken * gpu.shares_per_device / gpu.units)
     cpu_seconds = _WIRE_SECONDS_PER_BYTE * kind.slowness / min(cores, 4)
     mbps = min(kind.link_mbps, _CROSS_ZONE_MBPS if spans_zones else math.inf)
     roles = Counter(other.role for other in tasks)

@@ -10,7 +10,18 @@ import numpy as np
 
 from layerwise.api.errors import InputError
 from layerwise.api.graph import Layer, LayerGraph
-from layerwise.planner.choices import HOSTED, PARAMETER_SERVER, Bools, Choices, Codes, Floats, Ints, mode_of, server_of
+from layerwise.planner.choices import (
+    HOSTED,
+    PARAMETER_SERVER,
+    UNDECIDED,
+    Bools,
+    Choices,
+    Codes,
+    Floats,
+    Ints,
+    mode_of,
+    server_of,
+)
 
 # The first columns are a table of phases by kinds of work. Two kinds count per row of the batch, two per pass.
 PHASES = FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, UPDATE = range(4)
@@ -29,13 +40,12 @@ WORK = slice(0, 16)
     ROWS_OUT,  # Bytes to the workers, per row.
     ROWS_ACROSS,  # Bytes to and from other servers, per row.
     CUTS,  # Tensors of activations exchanged, per worker and micro-batch.
+    TABLES,  # Bytes of lookup tables, times the passes over them in a step, and at least once.
     COLUMNS,
-) = range(16, 29)
+) = range(16, 30)
 
 # A gradient is alive twice over while it is summed across micro-batches or workers.
 _GRADIENT_COPIES = 2
-# Gradients of activations, and the kernels' scratch space, come on top of what the forward pass keeps.
-_ACTIVATION_COPIES = 1.5
 
 
 def layer_work(graph: LayerGraph) -> Floats:
@@ -60,6 +70,11 @@ def _work(layer: Layer, graph: LayerGraph) -> list[float]:
     return [*work, 0, 3 * looked_up, layer.trainable_bytes * 6 * slots, 8]
 
 
+def _kept_bytes(layer: Layer) -> float:
+    """A plain layer's few operations reuse one buffer. One of many, such as attention, keeps about half of theirs."""
+    return 1.25 * layer.output_bytes + 0.5 * max(0, layer.activation_bytes - 4 * layer.output_bytes)
+
+
 @dataclass(frozen=True)
 class Tensors:
     """Everything that one unit takes from another, or from the data. The data is one unit past the last."""
@@ -78,7 +93,7 @@ def _tensors(graph: LayerGraph, unit_of: list[int]) -> Tensors:
     units = {layer.name: unit for layer, unit in zip(graph.layers, unit_of, strict=True)}
     data = max(unit_of) + 1
     identities: dict[object, int] = {}
-    rows = []
+    rows: list[tuple[int, ...]] = []
     for index, (layer, target) in enumerate(zip(graph.layers, unit_of, strict=True)):
         for edge in layer.inputs:
             if edge.source is not None and edge.source not in units:
@@ -112,10 +127,7 @@ class Model:
         self._running_sums = np.concatenate([np.zeros_like(self.by_unit[:1]), self.by_unit.cumsum(axis=0)])
 
     def _layer_loads(self) -> Floats:
-        figures = [
-            (x.weight_bytes, x.trainable_bytes, x.lookup_bytes or 0, max(x.activation_bytes, x.output_bytes))
-            for x in self.graph.layers
-        ]
+        figures = [(x.weight_bytes, x.trainable_bytes, x.lookup_bytes or 0, _kept_bytes(x)) for x in self.graph.layers]
         weights, trainable, looked_up, activations = np.array(figures, dtype=float).T
         dense = np.where(looked_up > 0, 0, trainable)
         slots = self.graph.optimizer_slots
@@ -128,13 +140,14 @@ class Model:
         all_reduce, pulling, serving, hosting = loads[:, 0, 0], loads[:, 1, 0], loads[:, 1, 1], loads[:, 2, 1]
         for computing in (all_reduce, pulling, hosting):
             computing[:, WORK] = self.work.reshape(-1, 16)
-            computing[:, KEPT] = activations * _ACTIVATION_COPIES
+            computing[:, KEPT] = activations
         updating = slice(4 * UPDATE, 4 * UPDATE + 4)
         serving[:, updating], pulling[:, updating] = self.work[:, UPDATE], 0
         for summing in (all_reduce, serving):
             summing[:, GRADIENTS] = dense
             summing[:, FIRST_GRADIENTS] = dense * earliness
             summing[:, SPARSE] = np.where(trainable > 0, looked_up, 0)
+        all_reduce[:, TABLES] = np.where(looked_up > 0, trainable + self.work[:, UPDATE, PASS_BYTES], 0)
         all_reduce[:, HELD] = state + dense * _GRADIENT_COPIES
         pulling[:, HELD] = (weights + dense) * _GRADIENT_COPIES
         serving[:, HELD] = hosting[:, HELD] = state + dense * _GRADIENT_COPIES
@@ -142,23 +155,22 @@ class Model:
         serving[:, MESSAGES] = 2 * (weights > 0) + 2 * (trainable > 0)
         return loads
 
-    def loads(self, assignments: Codes, servers: int) -> Floats:
-        """By assignment, place (the workers, then each server) and column. Undecided units add nothing."""
-        count, places = len(assignments), servers + 1
-        loads = np.zeros((count * places, COLUMNS))
+    def loads(self, assignments: Codes, servers: int, near: Codes | None = None) -> Floats:
+        """By assignment, place (the workers, then each server) and column. Undecided units add nothing.
 
-        # Neighbours mostly share a code, so whole runs are summed at once.
-        begins = np.ones(assignments.shape, dtype=bool)
-        begins[:, 1:] = assignments[:, 1:] != assignments[:, :-1]
-        row, start = np.nonzero(begins)
-        stop = np.append(start[1:], 0)
-        stop[stop == 0] = self.units
-        codes = assignments[row, start]
-        row, start, stop, codes = (part[codes >= 0] for part in (row, start, stop, codes))
-        modes = mode_of(codes)
-        sums = self._running_sums[stop, modes] - self._running_sums[start, modes]
-        _add_rows(loads, row * places, sums[:, 0])
-        _add_rows(loads, row * places + server_of(codes) + 1, sums[:, 1])
+        `near` is an assignment from which the others differ little, which makes the sums quicker.
+        """
+        count, places = len(assignments), servers + 1
+        if near is None:
+            loads = self._sum_units(assignments, places)
+        else:
+            changed = assignments != near
+            gained, lost = (
+                self._sum_units(np.where(changed, codes, UNDECIDED), places) for codes in (assignments, near)
+            )
+            base = np.tile(self._sum_units(near[None], places), (count, 1))
+            loads = base + gained - lost
+            loads[loads < 1e-9 * base] = 0
 
         row, tensor, origin, destination = self.crossings(assignments)
         forward, backward = self.tensors.forward_bytes[tensor], self.tensors.backward_bytes[tensor]
@@ -175,6 +187,25 @@ class Model:
             ):
                 loads[:, column] += np.bincount(cell, amounts * (place > 0), minlength=len(loads))
         return loads.reshape(count, places, COLUMNS)
+
+    def _sum_units(self, assignments: Codes, places: int) -> Floats:
+        # Neighbours mostly share a code, so whole runs are summed at once.
+        begins = np.ones(assignments.shape, dtype=bool)
+        begins[:, 1:] = assignments[:, 1:] != assignments[:, :-1]
+        row, start = np.nonzero(begins)
+        stop = np.append(start[1:], 0)
+        stop[stop == 0] = self.units
+        decided = np.flatnonzero(assignments[row, start] >= 0)
+        order = decided[np.argsort((row * places + server_of(assignments[row, start]))[decided], kind="stable")]
+        row, start, stop = row[order], start[order], stop[order]
+        codes = assignments[row, start]
+        modes = mode_of(codes)
+        sums = self._running_sums[stop, modes] - self._running_sums[start, modes]
+        loads = np.zeros((len(assignments) * places, COLUMNS))
+        for side, cells in enumerate((row * places, row * places + server_of(codes) + 1)):
+            firsts = np.flatnonzero(np.diff(cells, prepend=-1))
+            loads[cells[firsts]] += np.add.reduceat(sums[:, side], firsts)
+        return loads
 
     def crossings(self, assignments: Codes) -> tuple[Ints, Ints, Ints, Ints]:
         """Each trip of a tensor between places: the assignment's row, the tensor, and from where to where."""
@@ -198,8 +229,3 @@ class Model:
 
     def served(self, column: int) -> Floats:
         return self.by_unit[:, PARAMETER_SERVER, 1, column]
-
-
-def _add_rows(target: Floats, rows: Ints, values: Floats) -> None:
-    cells = (rows[:, None] * COLUMNS + np.arange(COLUMNS)).ravel()
-    target += np.bincount(cells, values.ravel(), minlength=target.size).reshape(target.shape)

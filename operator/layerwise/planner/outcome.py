@@ -10,8 +10,8 @@ from layerwise.planner import loads as column
 from layerwise.planner.choices import ALL_REDUCE, Codes, Floats, mode_of, server_of
 from layerwise.planner.cost import Times
 from layerwise.planner.layout import Layout
+from layerwise.planner.problem import Problem
 from layerwise.planner.scoring import Scorer
-from layerwise.planner.search import Problem
 
 
 @dataclass(frozen=True)

@@ -20,13 +20,15 @@ from layerwise.planner.layout import Layout, chief_memory, lay_out
 from layerwise.planner.loads import Model
 from layerwise.planner.nodes import Node, read_node
 from layerwise.planner.outcome import Outcome
+from layerwise.planner.problem import Problem
 from layerwise.planner.profile import NO_LESSONS, Lessons, Profile, check_profile, learn
-from layerwise.planner.search import Candidate, Problem, Search
+from layerwise.planner.search import Candidate, Search
 from layerwise.planner.writing import write_plan
 
 _MOST_CHOSEN_TASKS = 64
 _MICRO_BATCHES = (1, 2, 4)
 _TRIM_TOLERANCE = 1.03
+_TRIM_SECONDS = 1e-4
 
 
 def make_plan(
@@ -44,8 +46,12 @@ def make_plan(
     problem = pose(job, graph, nodes, profile, bound)
     search = Search(problem)
     search.run(_bound_layout(problem, bound) if bound else None)
+    if search.best is None and not bound and problem.fewest_devices > 1:
+        problem = pose(job, graph, nodes, profile, spread=False)
+        search = Search(problem)
+        search.run()
     if search.best is None:
-        fewest: dict[Role, int] = {"chief": 1} | {role: counts.start for role, counts in problem.counts.items()}
+        fewest: dict[Role, int] = {"chief": 1, **{role: counts.start for role, counts in problem.counts.items()}}
         miss = search.nearest_miss
         raise NoFitError(
             f"no plan fits: {explain_miss(problem, miss) if miss else problem.cluster.why_no_team(fewest)}"
@@ -87,6 +93,8 @@ def pose(
     nodes: Sequence[Node],
     profile: Profile | None = None,
     bound: Sequence[Task] | None = None,
+    *,
+    spread: bool = True,
 ) -> Problem:
     """The search's whole input, with everything checked that does not depend on the nodes."""
     demands, placement = read_demands(job), job.spec.placement
@@ -115,7 +123,11 @@ def pose(
     micro_batches = (placement.micro_batches,) if placement.micro_batches else (1,) if whole else _MICRO_BATCHES
     lessons = _lessons(job, graph, nodes, profile)
     cluster = Cluster(nodes, demands, lessons.nodes, chief_memory(graph))
-    return Problem(Model(graph, choices, lessons.factors), cluster, batch, counts, micro_batches)
+    devices = min(workers, cluster.worker_devices()) if workers and spread else 0
+    # Only single tasks have been fitted so far, and stacking does not bear on those.
+    apart: dict[Role, int] = {"worker": max(1, devices), "ps": 1}
+    cluster.stacked = {role for role, allowed in counts.items() if allowed.start > apart[role]}
+    return Problem(Model(graph, choices, lessons.factors), cluster, batch, counts, micro_batches, devices)
 
 
 def _with_room_for(tasks: Sequence[Task], nodes: Sequence[Node]) -> list[Node]:
@@ -160,7 +172,7 @@ def _settle(problem: Problem, best: Candidate) -> Candidate:
     if layout.shared_cores:
         return best
     loads = problem.model.loads(best.codes[None], len(layout.servers))
-    allowed = best.seconds * _TRIM_TOLERANCE
+    allowed = best.seconds * _TRIM_TOLERANCE + _TRIM_SECONDS
 
     def attempt(chief: Seat, most_cores: Mapping[Role, float]) -> bool:
         nonlocal best
@@ -190,13 +202,24 @@ def _lessons(job: TrainingJob, graph: LayerGraph, nodes: Sequence[Node], profile
     check_profile(profile, graph)
     if not profile.has_timings:
         return Lessons(None, profile.plan.measured_nodes)
-    return learn(profile, graph, *_replay(profile.plan, graph, nodes, read_demands(job), NO_LESSONS).layer_seconds())
+    ran, demands = profile.plan, read_demands(job)
+    if cores := profile.report.local_cores:
+        ran, demands = _as_rehearsed(ran, cores), dict.fromkeys(demands, Demand())
+    return learn(profile, graph, *_replay(ran, graph, nodes, demands, NO_LESSONS).layer_seconds())
+
+
+def _as_rehearsed(plan: Plan, cores: float) -> Plan:
+    """One process ran it all on its own CPUs, whatever the plan's hardware, and credited the workers equally."""
+    workers = plan.tasks_of("worker")
+    share = round(sum(task.batch_share for task in workers) / len(workers))
+    local = {"node": None, "gpu": None, "cores": cores, "batch_share": share}
+    return plan.model_copy(update={"tasks": [task.model_copy(update=local) for task in plan.tasks]})
 
 
 def _replay(
     plan: Plan, graph: LayerGraph, nodes: Sequence[Node], demands: Mapping[Role, Demand], lessons: Lessons
 ) -> Outcome:
-    """A finished plan under the cost model. A node that is gone, or was another machine, is taken to be ordinary."""
+    """A finished plan under the cost model. A task on some other node is taken to have CPUs like these."""
     known = {node.name: node for node in nodes}
     tasks, used = [], {}
     for task in plan.tasks:
@@ -204,6 +227,9 @@ def _replay(
         if node is None or (task.gpu and task.gpu.resource not in (pool.resource for pool in node.gpus)):
             task = task.model_copy(update={"node": f"{task.role} {task.index}"})
             node = _stand_in(task)
+            if nodes:
+                like = sorted(nodes, key=lambda node: node.core_gflops)[len(nodes) // 2]
+                node = replace(node, core_gflops=like.core_gflops, core_gb_per_second=like.core_gb_per_second)
         tasks.append(task)
         used[node.name] = node
     choices = read_choices(graph, PlacementSpec(), None)

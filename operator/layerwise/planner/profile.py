@@ -27,7 +27,7 @@ class Profile:
 
     @property
     def has_timings(self) -> bool:
-        return bool(self.report.layers and self.report.tasks)
+        return any(t.forward_seconds or t.backward_seconds for t in self.report.layers)
 
 
 class Lessons(NamedTuple):
@@ -75,6 +75,8 @@ def learn(profile: Profile, graph: LayerGraph, by_worker: Floats, by_server: Flo
     # A layer that the report leaves out is like the others. One that it lists with no time was fused or pruned away.
     listed = np.array([layer.name in layers for layer in graph.layers])[:, None] & (expected > 0)
     factors = np.where(listed, np.clip(measured / np.maximum(expected, 1e-12), 1e-2 * overall, 1e6), overall)
+    if report.local_cores:
+        return Lessons(factors[:, [0, 1, 1, 2]], profile.plan.measured_nodes)
     return Lessons(factors[:, [0, 1, 1, 2]], _measured_nodes(profile, workers, slowness.tolist()))
 
 

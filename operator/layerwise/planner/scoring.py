@@ -18,6 +18,7 @@ class Fastest(NamedTuple):
     row: int
     micro_batches: int
     seconds: float
+    """The step time with the cost model's caution added."""
 
 
 class _Lines(NamedTuple):
@@ -49,8 +50,9 @@ class Scorer:
         self.cost = Cost(layout, batch, micro_batches, input_bytes)
         self.memory = Memory(self.cost)
 
-    def _lines(self, loads: Floats) -> _Lines:
-        paths, micro = self.cost.times(loads).paths, self.cost.micro_batches
+    def _lines(self, loads: Floats, *, cautious: bool = True) -> _Lines:
+        times, micro = self.cost.times(loads), self.cost.micro_batches
+        paths = times.paths + times.caution if cautious else times.paths
         paths = paths.reshape(len(paths), 2, len(loads) * len(micro), -1)
         most = self.memory.largest_shares(loads).repeat(len(micro), axis=0)
         slope = np.maximum(paths[:, 1] - paths[:, 0], 1e-30)
@@ -92,11 +94,11 @@ class Scorer:
         row, option = divmod(int(alive[first]), len(self.cost.micro_batches))
         return Fastest(row, int(self.cost.micro_batches[option]), float(seconds[first]))
 
-    def seconds(self, loads: Floats, shares: Sequence[int]) -> Floats:
-        """By assignment and number of micro-batches, at given shares. Infinite where that does not fit."""
+    def seconds(self, loads: Floats, shares: Sequence[int], *, cautious: bool = False) -> Floats:
+        """The step time by assignment and number of micro-batches, at given shares. Infinite where it does not fit."""
         largest = np.zeros(len(self.cost.counts))
         np.maximum.at(largest, self.cost.group_of, shares)
-        lines = self._lines(loads)
+        lines = self._lines(loads, cautious=cautious)
         fits = (largest <= lines.most).all(axis=1) & (lines.fewest[:, 0] <= min(shares))
         return np.where(fits, lines.seconds_at(largest), np.inf).reshape(len(loads), -1)
 

@@ -5,8 +5,8 @@ from itertools import groupby
 from typing import NamedTuple
 
 from layerwise.api.base import Mode
+from layerwise.api.figures import counted, show_bytes, show_memory, show_seconds
 from layerwise.api.plan import LayerPlacement, Plan, Task
-from layerwise.planner.quantities import counted, show_bytes, show_memory, show_seconds
 
 
 class TaskGroup(NamedTuple):
@@ -31,23 +31,26 @@ class LayerSpan(NamedTuple):
 
 def headline(plan: Plan) -> str:
     predicted, rows = plan.predicted, sum(task.batch_share for task in plan.tasks)
+    source = "measured times" if predicted.measured else "labels"
     parts = f" in {plan.micro_batches} micro-batches" if plan.micro_batches > 1 else ""
     rate = f" ({rows / predicted.step_seconds:,.0f} examples/s)" if predicted.step_seconds > 0 else ""
-    return (
-        f"Predicted from {'measured times' if predicted.measured else 'labels'}: {show_seconds(predicted.step_seconds)} "
-        f"a step{parts}{rate}, with {show_bytes(predicted.wire_bytes)} sent between tasks."
-    )
+    sent = f"with {show_bytes(predicted.wire_bytes)} sent between tasks"
+    return f"Predicted from {source}: {show_seconds(predicted.step_seconds)} a step{parts}{rate}, {sent}."
+
+
+def baselines(plan: Plan) -> dict[str, float | None]:
+    predicted = plan.predicted
+    return {"parameter-server": predicted.parameter_server_seconds, "all-reduce": predicted.all_reduce_seconds}
 
 
 def comparisons(plan: Plan) -> list[str]:
-    predicted = plan.predicted
-    plain = {"parameter-server": predicted.parameter_server_seconds, "all-reduce": predicted.all_reduce_seconds}
+    def cost(seconds: float) -> str:
+        return f"take {show_seconds(seconds)}: a gain of {seconds / plan.predicted.step_seconds:.1f}x"
+
     return [
-        f"Plain {name} training would not fit."
-        if seconds is None
-        else f"Plain {name} training would take {show_seconds(seconds)}: a gain of {seconds / predicted.step_seconds:.1f}x."
-        for name, seconds in plain.items()
-        if predicted.step_seconds > 0
+        f"Plain {name} training would {cost(seconds) if seconds else 'not fit'}."
+        for name, seconds in baselines(plan).items()
+        if plan.predicted.step_seconds > 0
     ]
 
 

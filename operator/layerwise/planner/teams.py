@@ -1,7 +1,7 @@
 """The teams that a cluster allows: all of them where they are few, and line-ups to draw on where they are not."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import islice, product
 from typing import NamedTuple
 
 from layerwise.api.base import Role
@@ -14,11 +14,7 @@ Counts = Mapping[Role, range]
 
 _MOST_LISTED_NODES = 12
 _FAMILIES = 6
-
-
-def _is_open(cluster: Cluster, role: Role, counts: Counts) -> bool:
-    """Left to itself, the planner puts at most one task of a role on a node's CPUs. More would only split them."""
-    return cluster.demands[role].replicas is None and counts[role].start <= 1
+_MOVED_SITES = 6
 
 
 def every_team(cluster: Cluster, counts: Counts, limit: int) -> list[Team] | None:
@@ -76,9 +72,8 @@ def _fillings(cluster: Cluster, kind: Kind, counts: Counts) -> Iterator[tuple[Cl
         if cluster.admits(kind, claims):
             yield claims
         for position, claim in enumerate(options[first:], start=first):
-            repeats = claim.gpu is None and claim in claims and _is_open(cluster, claim.role, counts)
             wanted = sum(other.role == claim.role for other in claims) < counts[claim.role][-1]
-            if wanted and not repeats and cluster.fits(kind, (*claims, claim)):
+            if wanted and cluster.fits(kind, (*claims, claim)):
                 pending.append((position, (*claims, claim)))
 
 
@@ -98,7 +93,7 @@ class LineUp(NamedTuple):
 
     offers: Sequence[_Offer]
     packed: bool
-    """Whether a node is filled before the next is begun."""
+    """Whether a node's GPUs are filled before the next node's."""
 
 
 def line_ups(cluster: Cluster, role: Role, *, half: bool) -> list[LineUp]:
@@ -134,12 +129,11 @@ def line_ups(cluster: Cluster, role: Role, *, half: bool) -> list[LineUp]:
     for family in dict.fromkeys(families[:_FAMILIES] + cpu_families[: _FAMILIES // 2]):
         orders.append([offer for offer in offers if offer.family == family] + [o for o in offers if o.family != family])
     distinct = {tuple(map(id, order[:64])): order for order in orders}.values()
-    stacks = cluster.demands[role].replicas is not None
-    packs = [order for order in distinct if (order[0].gpu.count > 1 if order[0].gpu else stacks)]
+    packs = [order for order in distinct if order[0].gpu and order[0].gpu.units > 1]
     return [LineUp(order, False) for order in distinct] + [LineUp(order, True) for order in packs]
 
 
-def take_seats(cluster: Cluster, line_up: LineUp, role: Role, counts: Counts, team: Team) -> Iterator[Seat]:
+def take_seats(cluster: Cluster, line_up: LineUp, role: Role, team: Team) -> Iterator[Seat]:
     """Seats for a role beside the tasks of `team`, for as long as there is room."""
     claims = team.claims()
     others = set(claims)
@@ -162,21 +156,55 @@ def take_seats(cluster: Cluster, line_up: LineUp, role: Role, counts: Counts, te
                 if not (group := taken):
                     break
 
-    is_open = _is_open(cluster, role, counts)
     crowded = []
     for offer in line_up.offers:
         numbers = range(len(offer.kind.nodes))
         if offer.gpu:
-            yield from rounds(offer, numbers, offer.gpu.count)
+            yield from rounds(offer, numbers, offer.gpu.units)
         else:
-            most = max(1, int(offer.kind.like.free["cpu"])) if line_up.packed and not is_open else 1
-            yield from rounds(offer, [number for number in numbers if (offer.kind, number) not in others], most)
+            yield from rounds(offer, [number for number in numbers if (offer.kind, number) not in others], 1)
             crowded += [(offer, number) for number in numbers if (offer.kind, number) in others]
     yield from (Seat(offer.kind, number) for offer, number in crowded if take(offer, number))
-    roomy = [] if is_open else [(o, n) for o in line_up.offers if o.gpu is None for n in range(len(o.kind.nodes))]
+    stackable = [offer for offer in line_up.offers if offer.gpu is None and role in cluster.stacked]
+    roomy = [(offer, number) for offer in stackable for number in range(len(offer.kind.nodes))]
     while roomy:
         offered, roomy = roomy, []
         for offer, number in offered:
             if take(offer, number):
                 roomy.append((offer, number))
                 yield Seat(offer.kind, number)
+
+
+def nearby_teams(cluster: Cluster, counts: Counts, team: Team, kinds: Sequence[Kind]) -> Iterator[Team]:
+    """Teams one change away: tasks move to a node of the team or an unused one of `kinds`, swap roles, come or go."""
+    claims = team.claims()
+    # Nodes of one kind with the same tasks are interchangeable, so one stands for all.
+    used = list({(site[0], tasks): site for site, tasks in claims.items()}.values())
+    unused = (next(((kind, n) for n in range(len(kind.nodes)) if (kind, n) not in claims), None) for kind in kinds)
+    sites = [*used[-_MOVED_SITES:], *filter(None, unused)]
+    seats: dict[Role, tuple[Seat, ...]] = {"worker": team.workers, "ps": team.servers}
+    movable = {role: [seat for seat in dict.fromkeys(seats[role]) if seat.site in sites] for role in seats}
+
+    def without(role: Role, seat: Seat) -> tuple[Seat, ...]:
+        position = seats[role].index(seat)
+        return seats[role][:position] + seats[role][position + 1 :]
+
+    changes: list[dict[Role, tuple[Seat, ...]]] = []
+    for role, own in seats.items():
+        targets = [Seat(*site, gpu) for site in sites for gpu in site[0].devices[role]]
+        changes += [{role: (target,) * len(own)} for target in targets]
+        changes += [{role: (*without(role, seat), target)} for seat in movable[role] for target in targets]
+        changes += [{role: without(role, seat)} for seat in movable[role]]
+        changes += [{role: (*own, target)} for target in targets]
+    for kind, number in sites:
+        for first, second in product(kind.devices["worker"], kind.devices["ps"] if team.servers else ()):
+            workers, servers = (Seat(kind, number, first),), (Seat(kind, number, second),)
+            changes.append({"worker": workers * len(team.workers), "ps": servers * len(team.servers)})
+    for worker, server in product(movable["worker"], movable["ps"]):
+        if server.gpu in server.kind.devices["worker"] and worker.gpu in worker.kind.devices["ps"]:
+            changes.append({"worker": (*without("worker", worker), server), "ps": (*without("ps", server), worker)})
+            changes.append({"worker": (server,) * len(team.workers), "ps": (worker,) * len(team.servers)})
+
+    for change in changes:
+        if all(len(chosen) in counts[role] for role, chosen in change.items()):
+            yield Team(*(seats | change).values())
