@@ -11,8 +11,6 @@ from urllib.parse import parse_qs, urlsplit
 
 import requests
 
-from layerwise.api.names import JOB_LABEL
-
 
 class Kubelet:
     def __init__(self, plane):
@@ -68,7 +66,7 @@ class Kubelet:
         self._session.delete(url, json=options)
 
     def _reap(self):
-        for event in self.events("/api/v1/pods", labelSelector=JOB_LABEL):
+        for event in self.events("/api/v1/pods"):
             metadata = event["object"]["metadata"]
             is_held = (metadata.get("namespace"), metadata.get("name")) in self.held
             if event["type"] != "DELETED" and metadata.get("deletionGracePeriodSeconds") and not is_held:

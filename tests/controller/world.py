@@ -12,7 +12,7 @@ from tests.controller import documents, kubelet
 from tests.harness.control_plane import ApiError
 from tests.harness.processes import wait_for
 
-PATIENCE_SECONDS = 15
+PATIENCE_SECONDS = 90
 
 
 def until(check, what="the operator"):

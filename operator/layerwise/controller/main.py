@@ -65,7 +65,7 @@ async def _serve(settings: Settings, clock: Clock) -> None:
         await _first_of(stop.wait(), _stand_by(client, lease))
         if not stop.is_set():
             registry.register(operator.job_series)
-            operator.series.leader.set(1)
+            operator.series.leader.set_function(lease.is_held if lease else lambda: True)
             await _lead(operator, connection, lease, stop)
 
 

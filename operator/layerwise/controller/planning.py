@@ -92,7 +92,7 @@ class Planning:
         """What other jobs' pods hold, and what their plans are about to take."""
         usage = dict(self._pods.usage)
         for pod in self._pods.of(own):
-            add_usage(usage, pod.node or pod.planned_node, pod.requests, -1)
+            add_usage(usage, pod.occupied_node, pod.requests, -1)
         for key, plan in self._reserved.items():
             existing = {(pod.role, pod.index) for pod in self._pods.of(key)}
             for task in plan.tasks:

@@ -2,10 +2,14 @@
 
 import math
 
+from layerwise.api.figures import MIB
+from layerwise.api.job import TrainingJob
 from layerwise.api.plan import Task
 from layerwise.controller.builders.templates import template
 from layerwise.controller.kube.client import Object
 from layerwise.controller.observe.pod import PLANNED_NODE_ANNOTATION
+from layerwise.planner.demands import read_demands
+from layerwise.planner.nodes import ARCH_KEY, OS_KEY
 from layerwise.planner.quantities import quantity
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
@@ -21,8 +25,17 @@ def stated(container: Object, resource: str) -> float | None:
 
 def requests(container: Object, cores: float, memory_bytes: int) -> Object:
     """What the container leaves unstated. No limit is set, since a prediction that is a little low must not kill."""
-    wanted = {"cpu": f"{math.floor(cores * 1000)}m", "memory": f"{math.ceil(memory_bytes / 2**20)}Mi"}
+    wanted = {"cpu": f"{math.floor(cores * 1000)}m", "memory": f"{math.ceil(memory_bytes / MIB)}Mi"}
     return {"requests": {name: amount for name, amount in wanted.items() if stated(container, name) is None}}
+
+
+def runnable(job: TrainingJob) -> Object:
+    """For the inspect pod, which has no plan to keep it off nodes that cannot run the job's image."""
+    wanted = {OS_KEY: "linux", ARCH_KEY: read_demands(job)["chief"].arch}
+    rules = [{"key": key, "operator": "In", "values": [value]} for key, value in wanted.items() if value]
+    return template(
+        affinity={"nodeAffinity": {_PREFERRED: [{"weight": 100, "preference": {"matchExpressions": rules}}]}}
+    )
 
 
 def placed(task: Task, base: Object, *, prefer_node: bool) -> Object:

@@ -75,7 +75,8 @@ def inspect_pod(blueprint: Blueprint) -> Object:
         {"args": ["inspect", str(JOB_FILE), "--report"], "resources": resources}, terminationGracePeriodSeconds=1
     )
     own_files = files(job, job_file(job), INSPECT_ROLE, blueprint.attempt)
-    return hardened(_pod(blueprint, (INSPECT_ROLE, 0), _trainer_defaults(INSPECT_ROLE), base, own_files, work))
+    layers = (_trainer_defaults(INSPECT_ROLE), base, placement.runnable(job), own_files, work)
+    return hardened(_pod(blueprint, (INSPECT_ROLE, 0), *layers))
 
 
 def model_pods(blueprint: Blueprint, graph: LayerGraph, plan: Plan) -> dict[TaskId, Object]:

@@ -90,7 +90,8 @@ class Connection:
             request.headers["Authorization"] = token
         request.server_hostname = self._config.tls_server_name
         response = await send(request)
-        if response.ok and "watch" in request.url.query:
+        # A long list that is still getting its pages is no silence.
+        if response.ok and ("watch" in request.url.query or "continue" in request.url.query):
             self.watch_answered_at[request.url.name] = time.monotonic()
         return response
 

@@ -64,6 +64,11 @@ class Pod:
     version: int = field(default=0, compare=False)
 
     @property
+    def occupied_node(self) -> str | None:
+        """Until the scheduler has answered, the planned node, so that the next plan goes elsewhere."""
+        return self.node or (None if self.obstacle else self.planned_node)
+
+    @property
     def succeeded(self) -> bool:
         """A program may exit 0 when it is told to stop, which is no success."""
         return self.exit is not None and self.exit.code == 0 and self.disruption is None

@@ -32,7 +32,6 @@ class Pods(Mirror):
         self._live: defaultdict[Key, dict[str, Pod]] = defaultdict(dict)
         self._departed: defaultdict[Key, dict[str, Pod]] = defaultdict(dict)
         self.usage: Usage = {}
-        """A pod that waits for the scheduler counts on its planned node, so that the next plan goes elsewhere."""
 
     def of(self, key: Key) -> list[Pod]:
         """Those of earlier jobs of the name too."""
@@ -104,4 +103,4 @@ class Pods(Mirror):
     def _account(self, before: Pod | None, after: Pod | None) -> None:
         for pod, times in ((before, -1), (after, 1)):
             if pod:
-                add_usage(self.usage, pod.node or pod.planned_node, pod.requests, times)
+                add_usage(self.usage, pod.occupied_node, pod.requests, times)

@@ -48,11 +48,11 @@ def act(turn: Turn, verdict: Verdict) -> None:
         return status.finish("Failed", "BadInput" if failure.reason == "BadInput" else "PodFailed", story)
     if verdict.action == "Retry":
         if status.value.retries >= limit:
-            return status.finish("Failed", "BackoffLimitExceeded", f"{story} [after {status.value.retries} retries]")
+            return status.finish("Failed", "BackoffLimitExceeded", f"No retry is left, of {limit}. {story}")
         status.value.retries += 1
         reason, story = (
             "Stalled" if failure.reason == "Stalled" else "PodFailed",
-            f"{story} [retry {status.value.retries}]",
+            f"Retry {status.value.retries} of {limit}. {story}",
         )
         pause = backoff_seconds(turn.timing.backoff_seconds, status.value.retries)
     else:
