@@ -76,6 +76,7 @@ def test_nodes_come_in_any_of_their_forms(text, tmp_path):
 @pytest.mark.parametrize(
     ("objects", "message"),
     [
+        ([], "is empty"),
         ([manifest()], "expected Nodes.*but found TrainingJob"),
         ([NODES[0], NODES[0]], "2 nodes are named a"),
         ([node_object(memory="8 gigs")], "status.allocatable.memory: expected a quantity"),

@@ -214,3 +214,7 @@ def test_quantities(text, value):
 def test_this_machine_is_a_node():
     assert local_node().cores >= 1
     assert local_node().unavailable is None
+
+
+def test_a_misspelt_label_is_noted():
+    assert "did you mean layerwise.dev/link-mbps?" in node(labels={"layerwise.dev/link-mpbs": "1000"}).notes[0]

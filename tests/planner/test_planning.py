@@ -103,7 +103,8 @@ def test_tasks_stay_in_one_zone():
         node(f"n{index}", mbps=25000, labels={"topology.kubernetes.io/zone": "abb"[index % 3]}) for index in range(30)
     ]
     plan = make_plan(job(256, 8, 1), stored_graph("alexnet"), cluster)
-    assert {task.node_labels["topology.kubernetes.io/zone"] for task in plan.tasks if task.role != "chief"} == {"b"}
+    used = {task.node for task in plan.tasks if task.role != "chief"}
+    assert {each.zone for each in cluster if each.name in used} == {"b"}
 
 
 def test_what_a_nodes_tasks_request_fits_it():
@@ -280,3 +281,13 @@ def test_a_local_run_ignores_what_only_a_scheduler_would_check():
     plan = make_plan(job(64, workers, 2), stored_graph("cnn"), [local_node()])
     assert [task.batch_share for task in plan.tasks_of("worker")] == [8] * 8
     assert not any(task.gpu for task in plan.tasks)
+
+
+def test_the_plan_says_when_the_workers_asked_for_only_slow_the_job():
+    notes = [" ".join(make_plan(job(64, 2, 1), stored_graph(name), SLOW).notes) for name in ("softmax", "alexnet")]
+    assert ["One of these workers alone would take" in text for text in notes] == [True, False]
+
+
+def test_a_gpu_worker_keeps_cores_to_read_its_data_and_leaves_the_other_gpus_theirs():
+    plan = make_plan(job(64, 1, 0), stored_graph("resnet50"), [node(cores=24, gpu="L4", gpus=4)])
+    assert plan.tasks_of("worker")[0].cores == 6

@@ -109,6 +109,8 @@ def read_nodes(path: Path, gpu_table: Path | None = None) -> list["Node"]:
     from layerwise.api.manifest import read_objects
 
     objects = read_objects(path)
+    if not objects and path.is_file() and not path.read_bytes().strip():
+        raise InputError(f"{path} is empty")
     # The items of a list that comes straight from the API have no kind.
     pods = [item for item in objects if item.get("kind") == "Pod"]
     found = [item for item in objects if item.get("kind", "Node" if "status" in item else None) == "Node"]

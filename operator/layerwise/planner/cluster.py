@@ -14,7 +14,7 @@ from layerwise.planner.demands import ROLE_FIELDS, Demand
 from layerwise.planner.devices import GpuPool, is_gpu_resource
 from layerwise.planner.nodes import Node
 
-PROCESS_BYTES = 600 * MIB
+PROCESS_BYTES = 900 * MIB
 GPU_LIBRARY_BYTES = 2048 * MIB
 CHIEF_CORES = 0.1
 _FEWEST_CORES = 0.1

@@ -20,6 +20,7 @@ from layerwise.planner.teams import line_ups, take_seats
 
 _WEIGHED_UNITS = 64
 _NAMED_NODES = 3
+_CLEARLY_FASTER = 0.85
 
 
 def layer_reasons(outcome: Outcome, placement: PlacementSpec) -> list[str]:
@@ -158,6 +159,9 @@ def assumptions(outcome: Outcome) -> list[str]:
         if node.link_mbps is None and not (measured and measured.link_mbps) and len(team.claims()) > 1:
             guess = f"the link's speed is unknown, so it is taken to be {seat.kind.link_mbps:,.0f} Mbit/s"
             note(f"{guess}; set the label layerwise.dev/link-mbps", node.name)
+        for remark in node.notes:
+            if remark.startswith("label"):
+                note(remark, node.name)
         if seat.kind.slowness > 1:
             note(f"measured {seat.kind.slowness:.2g} times slower than its labels suggest", node.name)
     for kind in cluster.kinds:
@@ -168,7 +172,18 @@ def assumptions(outcome: Outcome) -> list[str]:
     notes = [f"{_names(list(nodes))}: {text}." for text, nodes in found.items()]
     if outcome.layout.spans_zones:
         notes.append("The tasks span zones, whose traffic is slower and often billed.")
+    is_asked_for = (cluster.demands["worker"].replicas or 1) > 1 and not outcome.layout.shared_cores
+    if is_asked_for and (alone := _one_worker_seconds(outcome)) < _CLEARLY_FASTER * outcome.seconds:
+        advice = "Leave out `replicas`, and the planner chooses the counts"
+        notes.append(f"One of these workers alone would take {show_seconds(alone)} a step. {advice}.")
     return notes
+
+
+def _one_worker_seconds(outcome: Outcome) -> float:
+    problem, layout = outcome.problem, outcome.layout
+    fastest = layout.team.workers[int(np.argmax(outcome.shares))]
+    alone = lay_out(problem.cluster, problem.model.graph, Team((fastest,), ()), layout.chief)
+    return Outcome(problem, problem.scorer(alone, 1), np.zeros_like(outcome.codes), [problem.batch]).seconds
 
 
 def _names(nodes: list[str]) -> str:

@@ -1,5 +1,6 @@
 """A node's labels, read forgivingly: one odd label must not keep a whole cluster from being planned."""
 
+import difflib
 import math
 import re
 from collections.abc import Mapping
@@ -16,6 +17,11 @@ def own(name: str) -> str:
     return f"{GROUP}/{name}"
 
 
+_OWN_KEYS = [own(name) for name in ("link-mbps", "zone", "cores", "memory-mib", "core-gflops", "core-gb-per-second")]
+_OWN_KEYS += [own(f"gpu-{name}") for name in ("model", "memory-mib", "tflops", "half-tflops", "gb-per-second")]
+_OWN_KEYS += [own("gpu-shares"), own("gpu-resource")]
+
+
 def instance(suffix: str) -> tuple[str, ...]:
     return tuple(f"{prefix}/instance-{suffix}" for prefix in _INSTANCE_PREFIXES)
 
@@ -26,6 +32,10 @@ class Labels:
     def __init__(self, values: Mapping[str, str]) -> None:
         self.values = values
         self.notes: list[str] = []
+        for key in values:
+            if key.startswith(f"{GROUP}/") and key not in _OWN_KEYS:
+                close = difflib.get_close_matches(key.lower(), _OWN_KEYS, n=1, cutoff=0)
+                self.notes.append(f"label {key} is unknown (did you mean {close[0]}?)")
 
     def text(self, *keys: str) -> str | None:
         return next((self.values[key] for key in keys if self.values.get(key)), None)

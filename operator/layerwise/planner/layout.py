@@ -24,7 +24,7 @@ _GPU_SHARE_OF_PEAK = 0.55
 _GPU_SHARE_OF_BANDWIDTH = 0.75
 _PCIE_SECONDS_PER_BYTE = 1 / 10e9
 _TIME_SLICE_SHARE = 0.8
-_GPU_TASK_CORES = 4.0
+_GPU_TASK_CORES = 8.0
 _GPU_CONTEXT_BYTES = 700 * MIB
 _GPU_STAGED_SHARE = 0.25
 """How much of what a GPU holds also passes through its task's host memory."""
@@ -181,7 +181,10 @@ def _share_cores(cluster: Cluster, tasks: list[_Task], most: Mapping[Role, float
     # GPU tasks take their few cores first, and the CPU tasks split the rest.
     waiting = sorted((n for n, cores in enumerate(requests) if not cores), key=lambda n: tasks[n].seat.gpu is None)
     for served, n in enumerate(waiting):
-        wanted = min(most.get(tasks[n].role, math.inf), _GPU_TASK_CORES if tasks[n].seat.gpu else math.inf)
+        wanted = most.get(tasks[n].role, math.inf)
+        if gpu := tasks[n].seat.gpu:
+            # A worker keeps its GPU's part of the node's cores: the graph does not say what reading the data costs.
+            wanted = min(_GPU_TASK_CORES, node.cores / gpu.units, wanted if tasks[n].role == "ps" else math.inf)
         part = min(wanted, left / (len(waiting) - served))
         left -= part
         requests[n] = max(0.01, math.floor(part * 100 + 1e-6) / 100)

@@ -19,7 +19,8 @@ OS_KEY = "kubernetes.io/os"
 ARCH_KEY = "kubernetes.io/arch"
 _ZONE_KEYS = (own("zone"), "topology.kubernetes.io/zone", "failure-domain.beta.kubernetes.io/zone")
 _FEATURE = "feature.node.kubernetes.io/cpu-"
-_STEERING_KEYS = (OS_KEY, ARCH_KEY, INSTANCE_TYPE_KEYS[0], _ZONE_KEYS[1], own("link-mbps"), own("core-gflops"))
+# Not the zone: a pod's volumes may tie it to another.
+_STEERING_KEYS = (OS_KEY, ARCH_KEY, INSTANCE_TYPE_KEYS[0], own("link-mbps"), own("core-gflops"))
 
 # Float32 operations that one core finishes in a cycle, by its widest vector unit.
 _FLOPS_PER_CYCLE = {"AVX512F": 64, "AVX2": 32, "AVX": 16, "SVE": 16, "ASIMD": 16}

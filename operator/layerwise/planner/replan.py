@@ -10,7 +10,7 @@ from layerwise.planner.nodes import Node
 from layerwise.planner.planning import make_plan, predict
 from layerwise.planner.profile import Profile
 
-_FEWEST_SAMPLES = 3
+_FEWEST_SAMPLES = 2
 _LEAST_GAIN = 0.15
 """Of the step time. It is above the cost model's error, so that noise moves no job."""
 _REPAYMENTS = 3
