@@ -12,7 +12,10 @@ from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from layerwise.cli.processes import raise_loopback, unshare_command
+import pytest
+
+from layerwise.api.errors import InputError, LayerwiseError
+from layerwise.cli.processes import check_isolation, raise_loopback, unshare_command
 from tests.harness.processes import background
 
 ROOT = Path(__file__).parents[2]
@@ -23,9 +26,17 @@ CLUSTER = {
 }
 
 
+def require_isolation():
+    try:
+        check_isolation()
+    except InputError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+
+
 @contextmanager
 def real_tasks(folder):
     """Yields a function that trains a job and returns its report, the operations of each process, and the traffic."""
+    require_isolation()
     command = [*unshare_command(), sys.executable, "-m", __name__, str(folder)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=ROOT) as chief:
 
@@ -46,7 +57,6 @@ def _serve_requests():
     from layerwise_trainer.runtime import load_tensorflow
 
     load_tensorflow()
-    from layerwise.api.errors import LayerwiseError
     from layerwise.api.job import TrainingJob
     from layerwise.api.plan import Plan, Prediction, Task
     from layerwise.api.topology import Topology

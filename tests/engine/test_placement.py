@@ -8,8 +8,6 @@ from layerwise.api.report import Report
 from tests.engine.jobs import assert_same_weights, fit_in_keras, graph_of, job_of, plan_of, saved_weights
 from tests.engine.tasks import real_tasks
 
-pytestmark = pytest.mark.xdist_group("real-tasks")
-
 MIXED = ["AllReduce", ("ParameterServer", 1), ("Hosted", 0), ("Hosted", 1), ("ParameterServer", 0)]
 DENSE_HOSTED = {"conv1": ("ParameterServer", 1), "fc1": ("Hosted", 0), "fc2": ("Hosted", 1), "fc3": ("Hosted", 1)}
 
@@ -116,3 +114,11 @@ def test_only_what_the_mode_needs_travels(train, tmp_path, kind, placement, leas
     """The convnet's weights are 2.28 MB, and the recommender's 1.28 MB."""
     job = job_of(kind, steps=2)
     assert least <= train(job, plan_of(job, **placement), tmp_path)["bytes"] <= most
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", ["VGG16", "ResNet50", "MobileNetV2"])
+def test_keras_applications_give_the_weights_of_one_process(train, tmp_path, name):
+    job = job_of("application", {"name": name}, epochs=3)
+    modes = ["AllReduce"] * 5 + ["ParameterServer"] * 3 + ["Hosted"] * 3
+    assert_matches_keras(job, train(job, plan_of(job, modes), tmp_path)["report"], tmp_path)

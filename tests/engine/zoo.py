@@ -44,6 +44,23 @@ def convnet(optimizer=None):
     return _classifier(keras.Sequential(stack), optimizer and keras.optimizers.get(optimizer)), _images()
 
 
+def small(optimizer=None, policy="float32"):
+    stack = [
+        keras.Input((8, 8, 3)),
+        layers.Flatten(name="flatten", dtype=policy),
+        layers.Dense(6, activation="tanh", name="fc1", dtype=policy),
+        layers.Dense(4, name="fc2", dtype=policy),
+    ]
+    return _classifier(keras.Sequential(stack), optimizer and keras.optimizers.get(optimizer)), _images()
+
+
+def beyond_its_table():
+    """The index is made inside the model, where no check of the data can see it."""
+    ids = keras.Input((7,), dtype="int32")
+    x = layers.Flatten()(layers.Embedding(30, 3, name="embedding")(ids * 2))
+    return _classifier(keras.Model(ids, layers.Dense(4)(x))), _tokens()
+
+
 def recommender():
     user, item = keras.Input((), dtype="int32", name="user"), keras.Input((), dtype="int32", name="item")
     vectors = [layers.Embedding(20_000, 16, name="users")(user), layers.Embedding(9, 16, name="items")(item)]

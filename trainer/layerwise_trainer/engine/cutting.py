@@ -7,7 +7,6 @@ later layers travel while earlier layers are still being computed.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -16,6 +15,7 @@ import tensorflow as tf
 from layerwise_trainer.engine.layout import CHIEF, WORKERS, Layout, Site
 from layerwise_trainer.engine.template import GLOBAL_SUM, Template
 from layerwise_trainer.inspection.costs import size_bytes
+from layerwise_trainer.inspection.forward import upstream
 from layerwise_trainer.inspection.graph import is_lookup
 from layerwise_trainer.inspection.units import BACKWARD_SCOPE, read_mark
 
@@ -177,15 +177,3 @@ class _Cutter:
             and self._layout.unit_sites[mark[0]] != WORKERS
             and size_bytes(weight_sized) >= LARGE_BYTES
         )
-
-
-def upstream(operations: Iterable[tf.Operation], within: set[str] | None = None) -> dict[str, tf.Operation]:
-    """These operations and all that they need, by name, going only through the names in `within` if it is given."""
-    found: dict[str, tf.Operation] = {}
-    pending = list(operations)
-    while pending:
-        operation = pending.pop()
-        if operation.name not in found:
-            found[operation.name] = operation
-            pending += [tensor.op for tensor in operation.inputs if within is None or tensor.op.name in within]
-    return found

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from layerwise_trainer.engine.cutting import LARGE_BYTES, Cut, Place, cut, upstream
+from layerwise_trainer.engine.cutting import LARGE_BYTES, Cut, Place, cut
 from layerwise_trainer.engine.layout import WORKERS, Layout, Site
 from layerwise_trainer.engine.template import Template
 from layerwise_trainer.inspection.costs import size_bytes
+from layerwise_trainer.inspection.forward import upstream
 
 # Soft placement here is within one task: it lets an operation that has no GPU kernel use that task's CPU.
 _STAGE_CONFIG = tf.compat.v1.ConfigProto(allow_soft_placement=True).SerializeToString()

@@ -71,6 +71,18 @@ def inner_graphs(operation: tf.Operation) -> Iterator[tf.Graph]:
                 yield operation.graph._get_function(function.name).graph
 
 
+def upstream(operations: Iterable[tf.Operation], within: set[str] | None = None) -> dict[str, tf.Operation]:
+    """These operations and all that they need, by name, going only through the names in `within` if it is given."""
+    found: dict[str, tf.Operation] = {}
+    pending = list(operations)
+    while pending:
+        operation = pending.pop()
+        if operation.name not in found:
+            found[operation.name] = operation
+            pending += [tensor.op for tensor in operation.inputs if within is None or tensor.op.name in within]
+    return found
+
+
 def _with_inner(operations: Iterable[tf.Operation]) -> Iterator[tf.Operation]:
     for operation in operations:
         yield operation

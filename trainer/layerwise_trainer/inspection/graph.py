@@ -11,7 +11,7 @@ import tensorflow as tf
 from layerwise.api.errors import InputError
 from layerwise.api.graph import Edge, Layer, LayerGraph
 from layerwise_trainer.inspection.costs import Cost, cost_of, size_bytes
-from layerwise_trainer.inspection.forward import Forward, new_graph, placeholder, trace_forward
+from layerwise_trainer.inspection.forward import Forward, new_graph, placeholder, trace_forward, upstream
 from layerwise_trainer.inspection.units import Unit, find_units, read_mark
 from layerwise_trainer.workload import Rows, Workload
 
@@ -69,8 +69,11 @@ class _Analysis:
         self._flows = {t.name: [_Flow(None, t.name, size_bytes(t) // _ROWS, False)] for t in inputs}
         self._positions = {tensor.name: position for position, tensor in enumerate(forward.weights)}
         self._trained = {tensor.name for tensor, v in zip(forward.weights, model.weights, strict=True) if v.trainable}
+        results = _tensors([forward.outputs, forward.losses, forward.assigned])
+        needed = upstream(tensor.op for tensor in results)
         for operation in graph.get_operations():
-            self._visit(operation)
+            if operation.name in needed:
+                self._visit(operation)
 
     def _visit(self, operation: tf.Operation) -> None:
         mark = read_mark(operation.name)

@@ -31,8 +31,7 @@ class Recorder:
 
     def __init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="layerwise-profile-")
-        options = tf.profiler.experimental.ProfilerOptions(host_tracer_level=2, python_tracer_level=0)
-        tf.profiler.experimental.start(self._folder.name, options)
+        tf.profiler.experimental.start(self._folder.name)
 
     def stop(self) -> list[OperationTime]:
         with self._folder:

@@ -1,0 +1,43 @@
+import pytest
+from tensorflow.tsl.profiler.protobuf import xplane_pb2
+
+from layerwise_trainer.timing.trace import read
+from tests.engine.jobs import job_of, plan_of, train_here
+
+
+def test_a_slow_layer_is_the_slowest_and_a_fused_relu_takes_no_time_from_its_convolution(tmp_path):
+    job = job_of("uneven", steps=6, batchSize=32)
+    report = train_here(job, plan_of(job, shares=(1,), servers=0), tmp_path)
+    layers = {layer.name: layer for layer in report.layers}
+    assert max(layers, key=lambda name: layers[name].forward_seconds) == "burner"
+    assert layers["conv"].forward_seconds > 0
+    assert layers["relu"].forward_seconds < layers["conv"].forward_seconds
+    assert layers["conv"].backward_seconds > 0
+    assert {name for name, layer in layers.items() if layer.update_seconds} == {"conv", "fc"}
+    (worker,) = report.tasks
+    in_layers = sum(layer.forward_seconds + layer.backward_seconds + layer.update_seconds for layer in report.layers)
+    assert in_layers + worker.unattributed_seconds == pytest.approx(worker.busy_seconds, abs=1e-6)
+
+
+def add_host_events(space, *events):
+    plane = space.planes.add(name="/host:CPU")
+    for key, (label, start, stop) in enumerate(events):
+        plane.event_metadata[key].name, plane.event_metadata[key].display_name = label, label.rpartition(":")[2]
+        plane.lines.add().events.add(metadata_id=key, offset_ps=start * 10**12, duration_ps=(stop - start) * 10**12)
+
+
+def test_overlapping_operations_share_the_time_and_waiting_is_not_work():
+    space = xplane_pb2.XSpace()
+    add_host_events(space, ("a:MatMul", 0, 4), ("b:Relu", 2, 5), ("c:_Recv", 0, 9), ("Executor::Process", 0, 9))
+    assert read(space.SerializeToString()) == [("a", "MatMul", 3), ("b", "Relu", 2)]
+
+
+def test_a_gpus_kernels_count_instead_of_their_launches():
+    space = xplane_pb2.XSpace()
+    add_host_events(space, ("a:MatMul", 0, 1))
+    gpu = space.planes.add(name="/device:GPU:0")
+    gpu.stat_metadata[1].name, gpu.stat_metadata[2].name = "tf_op", "a:MatMul"
+    for line in ("Stream #7(Compute)", "TensorFlow Ops"):
+        event = gpu.lines.add(name=line).events.add(offset_ps=10**12, duration_ps=5 * 10**12)
+        event.stats.add(metadata_id=1, ref_value=2)
+    assert read(space.SerializeToString()) == [("a", "MatMul", 5)]
