@@ -48,7 +48,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
         ("Title\n\na,b,kind\n1,2,0\n\n1,,1\n", r"data\.csv, row 6, column 'b': the cell is empty"),
         ("a,b,kind\n1,2,cat\n1,2,\n", "row 3, column 'kind': the cell is empty"),
         ("a,b,kind\n1,2,0\n1,NaN,1\n", "row 3, column 'b': 'NaN' is not a number"),
-        ("a,b,kind\n1,red,0\n1,blue,1\n", r"row 2, column 'b': 'red' is not a number.*spec\.data\.features"),
+        ("a,b,kind\n1,red,0\n1,blue,1\n", r"row 2, column 'b': 'red' is not a number.*spec\.data\.ignore"),
         ("a,kind\n1,0\n1,1\n1,l\n1,0\n", "row 4, column 'kind': 'l' is not a number"),
         ("a,kind\n" + "1,0\n1,1\n" * 9 + "1,77\n", "row 20: the label 77 is out of range"),
         ("a,b,kind\n1,2,0\n1,1\n", "row 3 has 2 cells, but the header has 3"),
@@ -71,6 +71,11 @@ def test_a_bad_cell_is_named_with_its_file_and_row(tmp_path, content, message):
 def test_the_job_settles_a_number_that_reads_both_ways(tmp_path, decimal, expected):
     workload = load_csv(tmp_path, "a;kind\n1,234;0\n12;1\n".encode("utf-16"), decimal=decimal, encoding="utf-16")
     assert everything(workload.train).inputs[0, 0] == pytest.approx(expected)
+
+
+def test_ignored_columns_may_hold_anything(tmp_path):
+    workload = load_csv(tmp_path, "Id,a,kind,note\n7,2,0,\n8,3,1,odd\n", ignore=["id", "note"])
+    assert everything(workload.train).inputs.tolist() == [[2], [3]]
 
 
 def test_a_validation_file_is_matched_by_column_and_class_name(tmp_path):

@@ -1,10 +1,12 @@
 """From a TrainingJob to the Workload that the engine trains."""
 
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
 
 import keras
 
@@ -64,7 +66,16 @@ class Exporter:
         with replacing(folder / FILE_NAME) as scratch:
             scratch.write_text(self.describe().model_dump_json(indent=1, exclude_none=True), encoding="utf-8")
         with replacing(folder / MODEL_FILE) as scratch:
-            self.model.save(scratch)
+            _save(self.model, scratch)
+
+
+def _save(model: keras.Model, path: Path) -> None:
+    """Keras's own zipping holds all weights in memory, and the chief has room for one at a time."""
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as parts, ZipFile(path, "w") as archive:
+        model.save(parts, zipped=False)
+        for part in sorted(Path(parts).rglob("*")):
+            if part.is_file():
+                archive.write(part, part.relative_to(parts))
 
 
 def load_workload(job: TrainingJob, folder: Path) -> Workload:

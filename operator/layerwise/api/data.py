@@ -10,6 +10,7 @@ from layerwise.api.base import Spec
 Side = Annotated[int, Field(ge=1, le=8192)]
 
 _FILES = ("idx", "npz", "csv", "tfrecord", "imageFolder")
+_PIXELS = ("idx", "npz", "tfrecord", "imageFolder", "name", "factory")
 _USED_BY = {
     "path": (*_FILES, "factory"),
     "validation_path": ("csv", "tfrecord", "imageFolder"),
@@ -18,12 +19,13 @@ _USED_BY = {
     "label": ("csv", "tfrecord"),
     "features": ("csv", "tfrecord"),
     "sample_weight": ("csv", "tfrecord"),
+    "ignore": ("csv",),
     "decimal": ("csv",),
     "encoding": ("csv",),
     "examples": ("synthetic", "factory"),
     "shape": ("synthetic",),
-    "image": (*_FILES, "name", "factory"),
-    "scale_pixels": (*_FILES, "name", "factory"),
+    "image": _PIXELS,
+    "scale_pixels": _PIXELS,
 }
 
 
@@ -67,6 +69,8 @@ class DataSpec(Spec):
     """The column or feature to predict."""
     features: list[str] = []
     """The columns or features that the model takes, in order. Defaults to all the others."""
+    ignore: list[str] = []
+    """Columns of a CSV file that the model does not take, such as identifiers and notes."""
     sample_weight: str | None = None
     """The column or feature that holds each example's weight in the loss."""
     decimal: Literal["point", "comma"] | None = None
@@ -91,6 +95,8 @@ class DataSpec(Spec):
             raise ValueError(f"format {kind} needs a path")
         if kind == "csv" and self.label is None:
             raise ValueError("format csv needs label, the name of the column to predict")
+        if self.features and self.ignore:
+            raise ValueError("give features or ignore, not both")
         for field, kinds in _USED_BY.items():
             if kind not in kinds and getattr(self, field) not in (None, [], {}):
                 raise ValueError(f"{to_camel(field)} applies to {', '.join(kinds)}, not to {self.name or kind}")

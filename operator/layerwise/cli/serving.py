@@ -1,5 +1,6 @@
 """Commands that use a trained model."""
 
+import io
 import json
 import sys
 from pathlib import Path
@@ -87,6 +88,8 @@ def predict(
 
     answers = prediction.predict(saved, inputs)
     if to is None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
         (writers.write_json if shape is Format.JSON else writers.write_csv)(answers, top, sys.stdout)
         return
     with replacing(to) as scratch:

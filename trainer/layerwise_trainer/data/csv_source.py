@@ -1,5 +1,6 @@
 """Examples from a CSV file, which is parsed once into arrays on disk."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -69,7 +70,8 @@ class CsvSource(ArraySource):
             if label in features:
                 raise InputError(f"spec.data.features includes the label {spec.label!r}")
         else:
-            features = [column for column in range(len(table.names)) if column not in (label, weight)]
+            others = {label, weight, *map(table.column, spec.ignore)}
+            features = [column for column in range(len(table.names)) if column not in others]
             if unnamed := [column for column in features if table.names[column] in _ROW_NUMBERS]:
                 notice(f"{table.path}: left out column {unnamed[0] + 1}, which has no name")
                 features = [column for column in features if column not in unnamed]
@@ -121,7 +123,7 @@ class _Labels:
 
 def _folded(cell: str) -> str:
     """`Cat` and `cat` are one class, but `A` and `a` are two letters."""
-    name = class_name(cell)
+    name = unicodedata.normalize("NFKC", cell).strip()
     return name.casefold() if len(name) > 1 else name
 
 
@@ -143,7 +145,7 @@ def _numbers(table: Table, block: Block, columns: Sequence[int], mark: Callable[
         if any(parse_cell(cell, other) is not None for other in ".,"):
             message += f" with the decimal mark {mark()!r}, which the rest of the file has"
         elif not finite[:, place].any():
-            message += ". To leave the column out, list the others in spec.data.features"
+            message += ". To leave the column out, list it in spec.data.ignore"
         raise InputError(message)
     return numbers
 

@@ -37,7 +37,7 @@ def open_factory(spec: DataSpec, folder: Path, seed: int) -> Sources:
         name = f"the {('training', 'validation')[place]} data of {spec.factory}"
         if isinstance(split, tf.data.Dataset):
             return PipelineSource(name, split, lambda epoch: call(epoch)[place], None if place else spec.examples)
-        if spec.examples:
+        if spec.examples and not place:
             raise InputError("spec.data.examples applies to a tf.data dataset, not to arrays")
         with blamed_on(name):
             arrays = ArraySource(

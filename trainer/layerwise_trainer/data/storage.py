@@ -58,6 +58,11 @@ class Scratch:
     def fileno(self) -> int:
         return self._file.fileno()
 
+    @property
+    def path(self) -> Path:
+        """A name for it, within this process."""
+        return Path(f"/dev/fd/{self.fileno()}")
+
 
 Opened = tuple[IO[bytes] | Scratch, int]
 """A file, and the offset of an array's first byte in it."""

@@ -7,6 +7,8 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -14,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.framework.tensor_pb2 import TensorProto
-from tensorflow.python.lib.io.tf_record import tf_record_random_reader
+from tensorflow.python.lib.io._pywrap_record_io import RecordIterator
 
 from layerwise.api.data import DataSpec
 from layerwise.api.errors import InputError
@@ -71,15 +73,15 @@ class RecordSource(IndexedSource):
     def __init__(self, name: str, files: Sequence[Path], spec: DataSpec, *, labelled: bool = True) -> None:
         self.name, self._files = name, files
         self._unpacked: Scratch | None = None
-        self._readable: list[str] = []
-        index = ArrayWriter((3,), np.int64)
+        self._readable: list[Path] = []
+        index = ArrayWriter((4,), np.int64)
         for number, file in enumerate(files):
             with reading(file):
                 self._index_file(number, file, index)
         self._index, self.count = index.finish(name), index.rows
         if not self.count:
             raise InputError(f"{name} has no examples")
-        first = next(self._records(np.zeros(1, np.int64)))
+        (first,) = self._records(np.zeros(1, np.int64))
         self._features = {key: _describe(first[key]) for key in sorted(first)}
         self._label = self._find(spec.label, _USUAL_LABELS, "label") if labelled else None
         self._weight = self._find(spec.sample_weight, (), "sampleWeight") if spec.sample_weight else None
@@ -100,11 +102,11 @@ class RecordSource(IndexedSource):
         return self._take(indices, self._inputs)
 
     def locate(self, index: int) -> str:
-        file, _, number = self._index.take(np.array([index]))[0]
+        file, _, _, number = self._index.take(np.array([index]))[0]
         return f"{self._files[file]}, record {number} (counting from 0)"
 
     def scan_labels(self) -> Iterator[Located]:
-        return (self._located(self._take(indices, []), indices) for indices in chunks(self.count, 4096))
+        return (self._located(self._take(indices, []), indices) for indices in chunks(self.count, 128))
 
     def _take(self, indices: Array, inputs: Sequence[str]) -> Examples:
         keys = [key for key in (*inputs, self._label, self._weight) if key is not None]
@@ -139,33 +141,37 @@ class RecordSource(IndexedSource):
         return array
 
     def _records(self, indices: Array) -> Iterator[Any]:
-        reader, opened = None, None
-        for index, (file, offset, _) in zip(indices.tolist(), self._index.take(indices).tolist(), strict=True):
+        """TensorFlow's reader checks the checksums but refills 16 MB at each seek, so it gets the records in a row."""
+        gathered, entries = Scratch(), self._index.take(indices).tolist()
+        for file, group in groupby(entries, itemgetter(0)):
+            with reading(self._files[file]), self._readable[file].open("rb", buffering=0) as stream:
+                gathered.write(b"".join(os.pread(stream.fileno(), size, offset) for _, offset, size, _ in group))
+        records = RecordIterator(str(gathered.path), "")
+        for index in indices.tolist():
             try:
-                if reader is None or file != opened:
-                    reader, opened = tf_record_random_reader(self._readable[file]), file
-                yield tf.train.Example.FromString(reader.read(offset)[0]).features.feature
-            except (tf.errors.OpError, IndexError, DecodeError):
+                yield tf.train.Example.FromString(next(records)).features.feature
+            except (tf.errors.OpError, StopIteration, DecodeError):
                 raise InputError(f"{self.locate(index)} is damaged, or is not a tf.train.Example") from None
 
     def _index_file(self, number: int, path: Path, index: ArrayWriter) -> None:
-        with path.open("rb", buffering=0) as file:
-            descriptor, offset, readable = file.fileno(), 0, str(path)
-            if is_gzipped(path):
-                scratch = self._unpacked = self._unpacked or Scratch()
-                descriptor, offset, readable = scratch.fileno(), scratch.size, f"/dev/fd/{scratch.fileno()}"
-                with gzip.open(file) as packed:
-                    shutil.copyfileobj(packed, scratch)
-            self._readable.append(readable)
-            end, before = os.fstat(descriptor).st_size, index.rows
+        """Adds each record's file, offset, size and number within the file."""
+        readable, offset = path, 0
+        if is_gzipped(path):
+            scratch = self._unpacked = self._unpacked or Scratch()
+            readable, offset = scratch.path, scratch.size
+            with gzip.open(path) as packed:
+                shutil.copyfileobj(packed, scratch)
+        self._readable.append(readable)
+        with readable.open("rb", buffering=0) as file:
+            end, before = os.fstat(file.fileno()).st_size, index.rows
             while offset < end:
-                block: list[tuple[int, int, int]] = []
+                block: list[tuple[int, int, int, int]] = []
                 while offset < end and len(block) < 4096:
-                    block.append((number, offset, index.rows - before + len(block)))
-                    offset += int.from_bytes(os.pread(descriptor, 8, offset), "little") + _FRAME_BYTES
+                    size = int.from_bytes(os.pread(file.fileno(), 8, offset), "little") + _FRAME_BYTES
+                    block.append((number, offset, size, record := index.rows - before + len(block)))
+                    if (offset := offset + size) > end:
+                        raise InputError(f"{path} is cut short in record {record}, or is not a TFRecord file")
                 index.extend(block)
-        if offset > end:
-            raise InputError(f"{path} is cut short in record {index.rows - before - 1}, or is not a TFRecord file")
 
     def _find(self, given: str | None, usual: Sequence[str], field: str) -> str:
         for name in [given] if given else usual:
