@@ -54,6 +54,18 @@ def test_a_credential_plugin_supplies_the_token(control_plane, tmp_path):
     assert cluster.get("/api/v1/namespaces/default")["kind"] == "Namespace"
 
 
+def test_in_a_pod_its_service_account_serves(control_plane, tmp_path, monkeypatch):
+    (tmp_path / "token").write_text(control_plane.token)
+    (tmp_path / "namespace").write_text("notebooks")
+    monkeypatch.setattr("kubernetes.config.incluster_config.SERVICE_TOKEN_FILENAME", str(tmp_path / "token"))
+    monkeypatch.setattr("kubernetes.config.incluster_config.SERVICE_CERT_FILENAME", str(control_plane.certificate))
+    monkeypatch.setattr(kube, "_POD_NAMESPACE", tmp_path / "namespace")
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(control_plane.port))
+    cluster = Cluster()
+    assert (cluster.namespace, cluster.get("/api/v1/namespaces/default")["kind"]) == ("notebooks", "Namespace")
+
+
 def test_a_list_is_read_to_its_last_page(control_plane, namespace, monkeypatch):
     path = f"/api/v1/namespaces/{namespace}/secrets"
     for name in "abcde":

@@ -1,5 +1,6 @@
 import os
 import pty
+import socket
 import subprocess
 import time
 from contextlib import suppress
@@ -7,7 +8,8 @@ from contextlib import suppress
 import pytest
 
 from layerwise.api.report import REPORT_TAG, tagged_line
-from tests.cli.cluster_jobs import COMMAND
+from layerwise.cli import snapshot
+from tests.cli.cluster_jobs import COMMAND, NODE
 from tests.harness.processes import wait_for
 from tests.metrics import documents
 
@@ -57,7 +59,7 @@ def test_status_names_the_cause_of_trouble(job, terminal):
     job.add_event("Restarting", "[red]lost")
     text = "\n".join(_squeezed(terminal.run("status", "net", *job.flags)))
     for expected in (
-        "Cause ErrImagePull: No image.",
+        "Reason ErrImagePull: No image.",
         "Restarts 2, of which 1 count against backoffLimit",
         "Last failure net-ps-0 on big: OOMKilled, exit code 137. [/no] memory",
         "Trouble\nworker-0 Pending log-node ErrImagePull: not found",
@@ -75,6 +77,20 @@ def test_status_says_when_no_operator_has_seen_the_job_and_ignores_a_namesakes_r
     job.add_record(report=documents.report(), owned=False)
     text = terminal.run("status", "net", *job.flags)
     assert "Not seen by the operator yet" in text and "Progress" not in text
+
+
+def test_the_records_figures_serve_when_the_chiefs_node_is_silent(job, terminal, monkeypatch):
+    monkeypatch.setattr(snapshot, "_LOG_SECONDS", 0.5)
+    _train(job)
+    node = f"/api/v1/nodes/{NODE}/status"
+    before = job.plane.request("GET", node)["status"]["daemonEndpoints"]
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        endpoints = {"kubeletEndpoint": {"Port": silent.getsockname()[1]}}
+        job.plane.request("PATCH", node, {"status": {"daemonEndpoints": endpoints}})
+        try:
+            assert terminal.json("status", "net", *job.flags)["step"] == 100
+        finally:
+            job.plane.request("PATCH", node, {"status": {"daemonEndpoints": before}})
 
 
 def test_a_user_who_may_not_read_logs_or_events_gets_the_records_figures(job, terminal):

@@ -43,6 +43,6 @@ def test_a_deep_model_shows_its_slowest_layers_and_the_sum_of_the_rest():
     assert "9.7 s" in _row(text, "(other layers)")
 
 
-def test_the_table_prints_where_only_ascii_does():
+def test_the_table_prints_where_block_characters_do_not():
     report = documents.report(layers=[LayerTiming(name="tiny", forward_seconds=2e-5)])
-    assert "20 us" in _render(timing_table(report, None), encoding="ascii")
+    assert "20 µs" in _render(timing_table(report, None), encoding="cp1252")

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from layerwise.api.report import LayerTiming, Report, TaskTiming
 from layerwise.metrics.breakdown import layer_rows, task_rows
-from layerwise.metrics.diagnosis import diagnose, duration
+from layerwise.metrics.diagnosis import diagnose
 from tests.metrics import documents
 from tests.metrics.documents import task
 
@@ -42,7 +42,7 @@ def _diagnose(report, plan):
         (
             [task("worker-0", 0.03, link_mbps=1000), task("worker-1", 0.03), task("ps-0", 0.01, link_mbps=320)],
             "Link",
-            "The link of ps-0 (node cpu-a) is the bottleneck: 2.0 MB a step at 320 Mbit/s keeps the workers waiting"
+            "The link of ps-0 (node cpu-a) is the bottleneck: 2 MB a step at 320 Mbit/s keeps the workers waiting"
             " for 50 ms of each 100 ms step (50%).",
         ),
         (
@@ -69,6 +69,12 @@ def test_a_busy_server_or_link_is_not_blamed_when_no_worker_waits_for_it():
     assert _diagnose(documents.report(tasks=tasks), documents.plan()).kind == "Layer"
 
 
+@pytest.mark.parametrize(("slow", "usual", "kind"), [(0.045, 0.01, "Straggler"), (0.045, 0.03, "Link")])
+def test_a_link_that_is_slow_because_its_worker_is_slow_is_not_blamed(slow, usual, kind):
+    tasks = [task("worker-0", usual, link_mbps=160), task("worker-1", slow, link_mbps=160)]
+    assert _diagnose(documents.report(tasks=tasks), documents.plan()).kind == kind
+
+
 def test_a_weak_worker_with_a_share_to_match_is_no_straggler():
     tasks = [task("worker-0", 0.09), task("worker-1", 0.09)]
     tasks[0].batch_share, tasks[1].batch_share = 60, 4
@@ -87,7 +93,7 @@ def test_a_little_time_outside_layers_is_not_blamed_just_because_every_layer_is_
 def test_in_one_process_the_other_tasks_turns_are_no_loss(busy, starved, kind):
     tasks = [task("worker-0", busy, starved), task("worker-1", busy, starved), task("ps-0", 0.01)]
     layers = [LayerTiming(name="conv", forward_seconds=busy)]
-    report = Report(layers=layers, tasks=[timing.model_copy(update={"shares_process": True}) for timing in tasks])
+    report = Report(layers=layers, tasks=tasks, local_cores=2)
     assert _diagnose(report, documents.plan()).kind == kind
 
 
@@ -123,10 +129,3 @@ def test_a_loss_never_exceeds_the_step(tasks):
     found = _diagnose(Report(tasks=tasks), documents.plan())
     longest = max(t.busy_seconds + t.input_wait_seconds + t.peer_wait_seconds for t in tasks)
     assert found is None or 0 <= found.seconds <= longest * 1.001
-
-
-@pytest.mark.parametrize(
-    ("seconds", "text"), [(0, "0"), (1.234e-5, "12.3 us"), (0.0009996, "1 ms"), (0.25, "250 ms"), (1234.5, "1,234 s")]
-)
-def test_a_duration_takes_the_unit_that_suits_it(seconds, text):
-    assert duration(seconds) == text

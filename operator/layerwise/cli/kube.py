@@ -66,9 +66,9 @@ class Cluster:
                 return
             query["continue"] = page["metadata"]["continue"]
 
-    def lines(self, path: str, **query: str | int) -> Iterator[str]:
+    def lines(self, path: str, patience_seconds: float | None, /, **query: str | int) -> Iterator[str]:
         """A log's lines as they come, without their line ends."""
-        with self._response(path, query, None if query.get("follow") else _READ_SECONDS) as response:
+        with self._response(path, query, patience_seconds) as response:
             for line in response:
                 yield line.decode(errors="replace").removesuffix("\n")
 

@@ -49,7 +49,7 @@ def read_logs(job: ClusterJob, pods: list[Pod], *, tail: int | None, follow: boo
 
 
 def _lines(job: ClusterJob, pod: Pod, **query: str) -> Iterator[Line]:
-    for stamped in job.cluster.lines(job.log_path(pod), container=pod.container, timestamps="true", **query):
+    for stamped in job.cluster.lines(job.log_path(pod), None, container=pod.container, timestamps="true", **query):
         time, _, text = stamped.partition(" ")
         if not text.startswith((REPORT_TAG, GRAPH_TAG)):
             yield Line(time, pod.task, text)

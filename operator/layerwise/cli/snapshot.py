@@ -26,9 +26,11 @@ D = TypeVar("D", bound=Document)
 
 _JOB_REFERENCE = re.compile(r"(?:(?i:trainingjobs?)(?:\.[a-z0-9.]+)?/)?(?P<name>[a-z0-9](?:[-a-z0-9.]*[a-z0-9])?)")
 _NAMESPACE = re.compile(r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?")
-_ROLE_ORDER = ("chief", "worker", "ps", "evaluator", names.INSPECT_ROLE)
+_ROLE_ORDER = {"chief": 0, "worker": 1, "ps": 2}
 # A few lines usually hold the latest report. A talkative program needs a longer look.
 _TAILS = (4, 400)
+# The API server waits far longer for the kubelet of a lost node, just when its job's status is most wanted.
+_LOG_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -99,12 +101,13 @@ class ClusterJob:
     def snapshot(self, pods: list[Pod] | None = None) -> Snapshot:
         """The record's documents, with the newest report from the log, which is fresher than the record's."""
         stored = self._record()
+        # A chief that has just restarted reports no steps until it has restored them.
         report = self._live_report(pods) if self.status.state == "Running" else None
         return Snapshot(
             self.name,
             _unpack(LayerGraph, stored, names.GRAPH_KEY),
             _unpack(Plan, stored, names.PLAN_KEY),
-            report or _unpack(Report, stored, names.REPORT_KEY),
+            report if report and report.steps else _unpack(Report, stored, names.REPORT_KEY),
         )
 
     def pods(self) -> list[Pod]:
@@ -149,10 +152,12 @@ class ClusterJob:
 
     def _live_report(self, pods: list[Pod] | None) -> Report | None:
         # The log may be forbidden or its kubelet away. The record then serves.
-        with suppress(ApiError):
+        with suppress(LayerwiseError):
             for pod in (self.pods() if pods is None else pods)[:1]:
                 for tail in _TAILS:
-                    lines = self.cluster.lines(self.log_path(pod), container=pod.container, tailLines=tail)
+                    lines = self.cluster.lines(
+                        self.log_path(pod), _LOG_SECONDS, container=pod.container, tailLines=tail
+                    )
                     for line in reversed([line for line in lines if line.startswith(REPORT_TAG)]):
                         with suppress(InputError):
                             return Report.parse(line.removeprefix(REPORT_TAG), pod.name)
@@ -176,12 +181,7 @@ def read_folder(folder: Path) -> Snapshot:
 
 
 def _read_file(kind: type[D], path: Path) -> D | None:
-    try:
-        return kind.parse(path.read_bytes(), str(path))
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
+    return kind.read(path) if path.exists() else None
 
 
 def _unpack(kind: type[D], stored: dict[str, str], key: str) -> D | None:
@@ -194,7 +194,7 @@ def _unpack(kind: type[D], stored: dict[str, str], key: str) -> D | None:
 
 def _pod_order(pod: dict[str, Any]) -> tuple[int, int]:
     labels = pod["metadata"]["labels"]
-    return _ROLE_ORDER.index(labels[names.ROLE_LABEL]), int(labels[names.INDEX_LABEL])
+    return _ROLE_ORDER.get(labels[names.ROLE_LABEL], len(_ROLE_ORDER)), int(labels[names.INDEX_LABEL])
 
 
 def _read_pod(pod: dict[str, Any]) -> Pod:

@@ -11,13 +11,13 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from layerwise.api.figures import counted, show_seconds
 from layerwise.api.plan import Plan
 from layerwise.api.report import Report
 from layerwise.api.status import JobStatus
 from layerwise.cli.snapshot import ClusterJob, Pod, Snapshot
 from layerwise.cli.text import plain
 from layerwise.cli.timings import timing_table
-from layerwise.metrics.diagnosis import duration
 
 _COLOURS = {"Running": "cyan", "Succeeded": "green", "Failed": "red"}
 _MOST_PODS = 10
@@ -91,7 +91,7 @@ def _progress(status: JobStatus, report: Report) -> str:
 
 def _facts(status: JobStatus, snapshot: Snapshot) -> Iterator[tuple[str, str]]:
     if status.message:
-        yield "Cause", ": ".join(filter(None, (status.reason, status.message)))
+        yield "Reason", ": ".join(filter(None, (status.reason, status.message)))
     if report := snapshot.report:
         yield "Progress", _progress(status, report)
         if report.validation:
@@ -114,10 +114,10 @@ def _plan_summary(plan: Plan) -> str:
     tasks = []
     for role, noun in (("worker", "worker"), ("ps", "server")):
         kinds = Counter(task.gpu.model or "GPU" if task.gpu else "CPU" for task in plan.tasks if task.role == role)
-        tasks += [f"{count} {kind} {noun}{'s' * (count > 1)}" for kind, count in kinds.items()]
+        tasks += [counted(count, f"{kind} {noun}") for kind, count in kinds.items()]
     modes = ", ".join(f"{count} {mode}" for mode, count in Counter(layer.mode for layer in plan.layers).items())
     placed = all(task.node for task in plan.tasks)
-    predicted = f"; predicted step {duration(plan.predicted.step_seconds)}" if placed else ""
+    predicted = f"; predicted step {show_seconds(plan.predicted.step_seconds)}" if placed else ""
     return f"{', '.join(tasks)}; layers: {modes}{predicted}"
 
 

@@ -8,11 +8,12 @@ from rich.measure import Measurement
 from rich.table import Column, Table
 from rich.text import Text
 
+from layerwise.api.figures import show_seconds
 from layerwise.api.plan import Plan
 from layerwise.api.report import Report
 from layerwise.cli.text import plain
 from layerwise.metrics.breakdown import LayerRow, TaskRow, layer_rows, slowest_layers, task_rows
-from layerwise.metrics.diagnosis import diagnose, duration
+from layerwise.metrics.diagnosis import diagnose
 
 # Glyph and colour of each part of a bar. The glyphs differ so that the bars can be read without colour.
 _PARTS = (("█", "cyan"), ("▓", "blue"), ("░", "magenta"))
@@ -100,4 +101,4 @@ def _table(subject: str, labels: list[str], parts: list[str], figures: list[str]
 
 
 def _seconds(seconds: float | None) -> str:
-    return "" if seconds is None else duration(seconds)
+    return show_seconds(seconds) if seconds else ""

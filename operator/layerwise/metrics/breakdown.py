@@ -48,6 +48,8 @@ class TaskRow:
     wire_bytes: int = 0
     """The plan's bytes per step on this task's link."""
     timing: TaskTiming | None = None
+    shares_process: bool = False
+    """All tasks ran in one process, taking turns."""
     lag_ratio: float | None = None
     """A worker's busy time over the median of the other workers'."""
 
@@ -105,6 +107,7 @@ def task_rows(plan: Plan | None, report: Report | None) -> list[TaskRow]:
         name = f"{timing.role}-{timing.index}"
         row = rows.setdefault(name, TaskRow(name, timing.role))
         row.timing, row.batch_share = timing, timing.batch_share or row.batch_share
+        row.shares_process = bool(report and report.local_cores)
     _compare_workers([row for row in rows.values() if row.role == "worker"])
     return list(rows.values())
 

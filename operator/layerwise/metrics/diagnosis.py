@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from layerwise.api.figures import show_bytes, show_seconds
 from layerwise.api.report import TaskTiming
 from layerwise.metrics.breakdown import LayerRow, TaskRow
 
@@ -33,7 +34,7 @@ def diagnose(layers: Sequence[LayerRow], tasks: Sequence[TaskRow]) -> Diagnosis 
     # Steps are synchronous: the others' waiting is only an echo of the worker that finishes last.
     last, timing = max(workers, key=lambda pair: pair[0].working_seconds)
     step = last.working_seconds + timing.peer_wait_seconds
-    if getattr(timing, "shares_process", False):
+    if last.shares_process:
         # The tasks take turns, so a worker's wait is the others' work, and a layer's time is not a part of the step.
         losses = [_input_loss(last, timing, step), _process_overhead(last, timing, step, tasks)]
         slowest = _slowest_layer(layers, [], None)
@@ -44,15 +45,10 @@ def diagnose(layers: Sequence[LayerRow], tasks: Sequence[TaskRow]) -> Diagnosis 
     # These two name nothing to mend, so they must also outweigh the slowest layer.
     vague = dict.fromkeys(("Waiting", "Overhead"), max(least, slowest.seconds if slowest else 0))
     notable = [loss for loss in losses if loss.seconds >= vague.get(loss.kind, least)]
-    return max(notable, key=lambda loss: loss.seconds, default=slowest)
-
-
-def duration(seconds: float) -> str:
-    """Three significant figures, in the unit that suits them."""
-    for unit, scale in (("us", 1e6), ("ms", 1e3), ("s", 1)):
-        if seconds * scale < 999.5:
-            return f"{seconds * scale:.3g} {unit}" if seconds >= 5e-9 else "0"
-    return f"{seconds:,.0f} s"
+    # A worker that is short of CPU also sends slowly, so its lag may be behind that much of the wait for the network.
+    lag = last.lag_ratio if any(loss.kind == "Straggler" for loss in notable) else None
+    discounts = dict.fromkeys(("Link", "Waiting"), lag or 1)
+    return max(notable, key=lambda loss: loss.seconds / discounts.get(loss.kind, 1), default=slowest)
 
 
 def _input_loss(row: TaskRow, timing: TaskTiming, step: float) -> Diagnosis:
@@ -97,7 +93,7 @@ def _waiting_losses(
     exposed = waited / (transfer + serving) if transfer + serving > waited else 1
     if transfer and link.timing:
         sentence = (
-            f"The link of {_where(link)} is the bottleneck: {link.wire_bytes / 1e6:,.1f} MB a step at"
+            f"The link of {_where(link)} is the bottleneck: {show_bytes(link.wire_bytes)} a step at"
             f" {link.timing.link_mbps:,.0f} Mbit/s keeps the workers waiting for {_part(transfer * exposed, step)}."
         )
         yield Diagnosis("Link", link.name, link.node, transfer * exposed, sentence)
@@ -125,9 +121,8 @@ def _slowest_layer(layers: Sequence[LayerRow], tasks: Sequence[TaskRow], step: f
     if step:
         cost = _part(row.seconds, step)
     else:
-        cost = (
-            f"{duration(row.seconds)}, {row.seconds / sum(layer.seconds for layer in layers):.0%} of all layers' time"
-        )
+        share = row.seconds / sum(layer.seconds for layer in layers)
+        cost = f"{show_seconds(row.seconds)}, {share:.0%} of all layers' time"
     sentence = f"The slowest layer is {row.name}{place}: it takes {cost}."
     return Diagnosis("Layer", row.name, server.node if server else "", row.seconds, sentence)
 
@@ -142,4 +137,4 @@ def _where(row: TaskRow) -> str:
 
 
 def _part(seconds: float, step: float) -> str:
-    return f"{duration(seconds)} of each {duration(step)} step ({seconds / step:.0%})"
+    return f"{show_seconds(seconds)} of each {show_seconds(step)} step ({seconds / step:.0%})"
