@@ -12,6 +12,7 @@ spec:
       restartPolicy: OnFailure
       template: &pod
         spec:
+          terminationGracePeriodSeconds: 1  # Python ignores SIGTERM as a container's first process
           containers:
           - name: tensorflow
             image: tensorflow/tensorflow:2.22.1

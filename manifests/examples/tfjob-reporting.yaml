@@ -13,6 +13,8 @@ spec:
       restartPolicy: OnFailure
       template: &pod
         spec:
+          terminationGracePeriodSeconds: 1  # Python ignores SIGTERM as a container's first process
+          securityContext: {fsGroup: 65532}  # lets an image that is not root write to the claim
           containers:
           - name: tensorflow
             image: localhost/layerwise-trainer:0.1.0
