@@ -1,6 +1,5 @@
 import pytest
 
-from layerwise.api.errors import InputError
 from layerwise_trainer.ensemble import memory
 from layerwise_trainer.ensemble.nets import Shape
 
@@ -29,10 +28,9 @@ def test_the_allowance_is_the_tightest_limit_over_the_process(tmp_path, groups, 
 def test_prediction_takes_half_of_the_allowance_or_what_is_left_of_it(monkeypatch):
     def rows(allowance):
         monkeypatch.setattr(memory, "allowance_bytes", lambda: allowance * MIB)
-        return memory.prediction_rows(32, SHAPE)
+        return memory.prediction_rows(SHAPE)
 
-    monkeypatch.setattr(memory, "_resident_bytes", lambda: 608 * MIB)
+    monkeypatch.setattr(memory, "_resident_bytes", lambda: 579 * MIB)
     assert rows(8000) == pytest.approx(2 * rows(4000), abs=1)
     assert rows(1000) == pytest.approx(rows(4000) / 10, abs=1)
-    with pytest.raises(InputError, match="limit is 700 MiB, but predicting needs over 800 MiB"):
-        rows(700)
+    assert rows(640) == pytest.approx(rows(4000) / 100, abs=1)

@@ -15,7 +15,7 @@ from layerwise_trainer.ensemble.model import build, nets_of, predictor
 from layerwise_trainer.ensemble.sharing import fetch
 from layerwise_trainer.loading import load_workload
 from layerwise_trainer.serving.prediction import predict
-from layerwise_trainer.serving.saved import load_saved
+from layerwise_trainer.serving.saved import Saved, load_saved
 from tests.engine.jobs import ROOT, plan_of, saved_weights, train_here
 from tests.ensemble.nets import ROWS, activations, examples, job, random_nets, separately, sgd_step
 from tests.harness.processes import free_ports
@@ -150,7 +150,8 @@ def test_stages_survive_a_restart_and_a_resume_needs_neither_its_sources_nor_mem
     assert "does not answer" in capsys.readouterr().err
 
 
-def test_predict_and_init_from_read_the_nets_in_memcached(tmp_path, memcached):
+def test_predict_and_init_from_read_the_nets_in_memcached(tmp_path, memcached, monkeypatch):
+    monkeypatch.setattr(Saved, "rows_per_batch", lambda self: 7)  # so that the one buffer has several slices
     train(job(tmp_path, {**ARGS, "reduce": "vote"}, {"memcached": memcached}, training=SGD), tmp_path / "out")
     address, x = f"memcached://{memcached}/default/voted", examples()[0]
     np.save(tmp_path / "x.npy", x)

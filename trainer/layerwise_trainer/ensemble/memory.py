@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from layerwise.api.errors import InputError
 from layerwise_trainer.ensemble.nets import Shape
 
 _FLOAT_BYTES = 4
@@ -12,8 +11,10 @@ _FLOAT_BYTES = 4
 _INPUT_COPIES = 4
 # A layer's sums, their activations, and the copy that the batched product transposes.
 _ACTIVATION_COPIES = 3
+# The slices' answers, those joined, and the previous buffer's, which the writer still holds.
+_ANSWER_COPIES = 3
 # What TensorFlow has yet to load for the first product, and what the readers hold besides the rows.
-_HEADROOM_BYTES = 192 * 2**20
+_HEADROOM_BYTES = 96 * 2**20
 
 
 def allowance_bytes(root: Path = Path("/")) -> int:
@@ -24,25 +25,22 @@ def allowance_bytes(root: Path = Path("/")) -> int:
 
 
 def training_rows(count: int, shape: Shape, allowance: int) -> int:
-    """The rows that fill half of the allowance, with the gradient of every activation."""
-    return max(1, allowance // 2 // _row_bytes(count, shape, passes=2))
-
-
-def prediction_rows(count: int, shape: Shape) -> int:
-    """The rows that fill half of the allowance, or what is left of it if TensorFlow and the nets take more."""
-    allowance, used = allowance_bytes(), _resident_bytes()
-    rows = min(allowance // 2, allowance - used - _HEADROOM_BYTES) // _row_bytes(count, shape, passes=1)
-    if rows < 1:
-        needed = (used + _HEADROOM_BYTES + _row_bytes(count, shape, passes=1)) / 2**20
-        raise InputError(f"the memory limit is {allowance // 2**20} MiB, but predicting needs over {needed:.0f} MiB")
-    return rows
-
-
-def _row_bytes(count: int, shape: Shape, passes: int) -> int:
+    """The rows that fill half of the allowance, with their activations and the gradients of those."""
     features, *units = shape.widths
-    # The reduction makes as many tensors of the last layer's size as that layer does.
+    # The loss and the reductions make as many tensors of the last layer's size as that layer does.
     activations = count * (sum(units) + units[-1])
-    return _FLOAT_BYTES * (_INPUT_COPIES * features + passes * _ACTIVATION_COPIES * activations)
+    row_bytes = _FLOAT_BYTES * (_INPUT_COPIES * features + 2 * _ACTIVATION_COPIES * activations)
+    return max(1, allowance // 2 // row_bytes)
+
+
+def prediction_rows(shape: Shape) -> int:
+    """The rows that fill half of the allowance with their answers, or what TensorFlow and the nets leave of it."""
+    allowance = allowance_bytes()
+    # The buffer is evaluated in slices, whose activations may take an eighth of the allowance.
+    taken = _resident_bytes() + _HEADROOM_BYTES + allowance // 8
+    row_bytes = _FLOAT_BYTES * (_INPUT_COPIES * shape.widths[0] + _ANSWER_COPIES * shape.widths[-1])
+    # Much of what is resident is TensorFlow's code, which the kernel can drop, so a small buffer always fits.
+    return max(1, max(allowance // 32, min(allowance // 2, allowance - taken)) // row_bytes)
 
 
 def _limit_files(root: Path) -> Iterator[Path]:

@@ -15,5 +15,5 @@ def load_latest(address: str) -> tuple[keras.Model, Preprocessing]:
 
 
 def buffer_rows(model: keras.Model) -> int | None:
-    """The rows to evaluate at once, or None if the model is no ensemble."""
-    return prediction_rows(*layout(model)) if model.name == MODEL_NAME else None
+    """The rows to read at once, or None if the model is no ensemble."""
+    return prediction_rows(layout(model)[1]) if model.name == MODEL_NAME else None

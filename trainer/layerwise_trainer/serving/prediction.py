@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from layerwise_trainer.data.order import Selection
 from layerwise_trainer.data.source import ONLY, IndexedSource
 from layerwise_trainer.data.split import Feed, FittedSplit, Part, in_batches
 from layerwise_trainer.data.storage import Array
+from layerwise_trainer.ensemble.prediction import buffer_rows
 from layerwise_trainer.serving.examples import fitted_to, open_inputs
 from layerwise_trainer.serving.saved import Saved
 
@@ -33,16 +34,22 @@ class Prediction:
         return sum(source.count for source, _ in self.splits)
 
     def __iter__(self) -> Iterator[Answers]:
-        size, done = self.saved.rows_per_batch(), 0
+        size, done = buffer_rows(self.saved.model) or self.saved.rows_per_batch(), 0
         for source, split in self.splits:
             for rows in in_batches(source.count, size):
                 # One batch is gone before the next is read, since each may fill half of the memory.
-                outputs = [tensor.numpy() for tensor in self.saved.answer(next(split.read([rows])).inputs)]
+                outputs = self._outputs(next(split.read([rows])).inputs, rows.stop - rows.start)
                 if isinstance(source, ImageFiles):
                     yield Answers(source.take(np.arange(rows.start, rows.stop)).inputs[ONLY].tolist(), outputs)
                 else:
                     yield Answers(range(done + rows.start, done + rows.stop), outputs)
             done += source.count
+
+    def _outputs(self, inputs: Any, count: int) -> list[Array]:
+        """An ensemble's buffer is evaluated in slices, whose activations reuse the same memory."""
+        size = self.saved.rows_per_batch()
+        slices = [inputs] if count <= size else [inputs[start : start + size] for start in range(0, count, size)]
+        return [np.concatenate(parts) for parts in zip(*map(self.saved.answer, slices), strict=True)]
 
 
 def predict(saved: Saved, paths: Sequence[Path]) -> Prediction:

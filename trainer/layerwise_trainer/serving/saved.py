@@ -14,7 +14,7 @@ from layerwise_trainer.data.inputs import input_specs, views_of
 from layerwise_trainer.data.preprocessing import FILE_NAME, Preprocessing
 from layerwise_trainer.data.storage import reading
 from layerwise_trainer.ensemble.memory import allowance_bytes
-from layerwise_trainer.ensemble.prediction import buffer_rows, load_latest
+from layerwise_trainer.ensemble.prediction import load_latest
 from layerwise_trainer.loading import MODEL_FILE
 from layerwise_trainer.models.building import build_model, load_file
 from layerwise_trainer.models.probe import build_on
@@ -57,8 +57,6 @@ class Saved:
 
     def rows_per_batch(self) -> int:
         """As many as leave most of the memory allowance free, even if no tensor of the model were ever released."""
-        if rows := buffer_rows(self.model):
-            return rows
         tensors = [tensor for operation in self.answer.graph.get_operations() for tensor in operation.outputs]
         batched = [tensor.shape[1:] for tensor in tensors if tensor.shape.rank and tensor.shape[0] is None]
         row_bytes = 4 * views_of(self.preprocessing.inputs) * sum(shape.num_elements() or 1 for shape in batched)
