@@ -54,7 +54,7 @@ def test_the_quickstart_trains_from_a_built_wheel(tmp_path):
         ({"training": {"batchsize": 4}}, "did you mean 'batchSize'"),
         ({"model": {"name": "lenet"}}, "lenet"),
         ({"data": {"format": "npz", "path": "absent.npz"}}, "absent.npz"),
-        ({"model": {"name": "softmax", "args": {"classes": 3}}}, "3"),
+        ({"model": {"name": "softmax", "args": {"classes": 3}}}, "classes are 0 to 2"),
     ],
     ids=["wrong-field", "unknown-model", "missing-file", "too-few-classes"],
 )

@@ -1,4 +1,4 @@
-"""Inside a network namespace: run a chief and a worker, signal the worker once they train, and end as the chief does."""
+"""Inside a network namespace: run a chief and a worker, signal the worker once they train, and exit as the chief."""
 
 import json
 import os

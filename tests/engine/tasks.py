@@ -62,6 +62,7 @@ def _serve_requests():
     from layerwise.api.topology import Topology
     from layerwise_trainer.engine.chief import lead
     from layerwise_trainer.engine.remote import RemoteCluster
+    from layerwise_trainer.inspection.units import OWN_MARK
     from layerwise_trainer.loading import load_workload
     from layerwise_trainer.progress import Progress
     from layerwise_trainer.timing.trace import Recorder
@@ -72,7 +73,7 @@ def _serve_requests():
         def ask(self, command, arguments):
             if command == "stop_profile":
                 self.seen["bytes"] = _loopback_bytes() - self.before
-                self.seen["operations"]["chief 0"] = self.recorder.stop()
+                self.seen["operations"]["chief 0"] = self.recorder.stop(OWN_MARK)
             replies = super().ask(command, arguments)
             if command == "start_profile":
                 self.recorder, self.before = Recorder(), _loopback_bytes()
@@ -82,7 +83,9 @@ def _serve_requests():
 
     tasks = [Task(role=role, index=index) for role, addresses in CLUSTER.items() for index in range(len(addresses))]
     everyone = Plan(tasks=tasks, layers=[], predicted=Prediction(step_seconds=1, wire_bytes=0))
-    whole = Watched(Topology(cluster=CLUSTER, task={"type": "chief"}), everyone, lambda: None)
+    whole = Watched(Topology(cluster=CLUSTER, task={"type": "chief"}), everyone)
+    whole.await_tasks(lambda: None)
+    whole.connect()
     for line in sys.stdin:
         job, plan, output = json.loads(line)
         job, plan = TrainingJob.parse(job, "job"), Plan.parse(plan, "plan")

@@ -42,7 +42,8 @@ class Split(Protocol):
         """
 
 
-class LossTerm(NamedTuple):
+@dataclass(frozen=True)
+class LossTerm:
     """One output's loss over one share of the batch, with its loss weight applied."""
 
     value: tf.Tensor

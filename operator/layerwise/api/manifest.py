@@ -35,7 +35,7 @@ for _kind, _pattern in {
     "int": r"[-+]?(0[0-7_]*|0o[0-7]+|0x[0-9a-fA-F]+|[1-9][0-9_]*)$",
     "float": r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?$",
 }.items():
-    _Loader.add_implicit_resolver(_TAG + _kind, re.compile(_pattern), list("-+.0123456789"))  # type: ignore[no-untyped-call]
+    _Loader.add_implicit_resolver(_TAG + _kind, re.compile(_pattern), list("-+.0123456789"))
 
 
 def read_objects(path: Path) -> list[dict[str, Any]]:
@@ -47,7 +47,7 @@ def read_objects(path: Path) -> list[dict[str, Any]]:
         raise InputError(f"{path}: {error.strerror}") from None
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {_describe(error)}") from None
-    objects = []
+    objects: list[Any] = []
     for document in documents:
         is_list = isinstance(document, dict) and str(document.get("kind")).endswith("List")
         objects += (document.get("items") or []) if is_list else [document]

@@ -48,9 +48,8 @@ def run_locally(
             progress = Progress(show, every_seconds=0.1)
             lead(job, lambda: workload, plan, LocalCluster(plan, workload), output, progress, stop.is_set)
             report = progress.report
-    if output:
+    if output and processes:  # the tasks were given the plan without its GPUs
         write_json(output / "plan.json", plan)
-        write_json(output / "graph.json", graph)
     if shape is Format.JSON:
         print(report.model_dump_json(indent=1))
     else:

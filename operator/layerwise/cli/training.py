@@ -26,7 +26,7 @@ def inspect(
 
     from layerwise.api.report import tagged_line
     from layerwise.cli.inspection import graph_table, inspect_job
-    from layerwise.cli.task import reporting
+    from layerwise.cli.reporting import reporting
 
     if report:
         with reporting():

@@ -10,6 +10,7 @@ import tensorflow as tf
 from layerwise.api.errors import InputError, LayerwiseError
 from layerwise_trainer.engine.feeding import Order, read_steps, step_specs
 from layerwise_trainer.engine.queues import Queue
+from layerwise_trainer.inspection.units import OWN_MARK
 from layerwise_trainer.timing.trace import OperationTime, Recorder
 from layerwise_trainer.workload import Workload
 
@@ -76,7 +77,7 @@ class Agent:
 
     def stop_profile(self) -> list[OperationTime]:
         assert self._recorder is not None
-        return self._recorder.stop()
+        return self._recorder.stop(OWN_MARK)
 
     def _in_background(self, work: Callable[[], None], then: Callable[[], Any]) -> threading.Thread:
         def guarded() -> None:

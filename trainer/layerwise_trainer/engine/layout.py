@@ -53,7 +53,8 @@ def lay_out(plan: Plan, units: Sequence[Unit], members: Sequence[Member]) -> Lay
     placements = {layer.name: layer for layer in plan.layers}
     if unknown := placements.keys() - {unit.name for unit in units}:
         raise InputError(f"the plan is for another model: this one has no layer {min(unknown)!r}")
-    unit_sites, weight_sites = [], {}
+    unit_sites: list[Site] = []
+    weight_sites: dict[int, Site] = {}
     for unit in units:
         placement = placements.get(unit.name)
         if placement is None and unit.weights:

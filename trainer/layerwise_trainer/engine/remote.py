@@ -1,15 +1,12 @@
 """Real tasks. Each runs a tf.distribute.Server, and takes the chief's commands from a queue on it."""
 
 import json
-import os
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import grpc
 import tensorflow as tf
 
 from layerwise.api.base import Role
@@ -21,6 +18,7 @@ from layerwise_trainer.engine.agent import Agent
 from layerwise_trainer.engine.cluster import Cluster
 from layerwise_trainer.engine.layout import Member
 from layerwise_trainer.engine.queues import Queue
+from layerwise_trainer.liveness import answers
 from layerwise_trainer.loading import load_workload
 
 FINISH = "finish"
@@ -75,15 +73,15 @@ class TaskServer:
 
     def outlast_chief(self, most_seconds: float) -> None:
         deadline = time.monotonic() + most_seconds
-        while time.monotonic() < deadline and any(_answers(address, 2) for address in self._chiefs):
+        while time.monotonic() < deadline and any(answers(address, 2) for address in self._chiefs):
             time.sleep(0.2)
 
 
 class RemoteCluster(Cluster):
     is_one_process = False
 
-    def __init__(self, topology: Topology, plan: Plan, check: Callable[[], None]) -> None:
-        """Wait for every task, calling `check` meanwhile, and connect."""
+    def __init__(self, topology: Topology, plan: Plan) -> None:
+        self._topology = topology
         roles: tuple[Role, ...] = ("chief", "worker", "ps")
         self.members = []
         for role in roles:
@@ -93,13 +91,21 @@ class RemoteCluster(Cluster):
             for index, task in enumerate(tasks):
                 device = _device(role, index, "GPU" if task.gpu else "CPU")
                 self.members.append(Member(role, index, _device(role, index, "CPU"), device))
-        self._addresses = {member: topology.cluster[member.role][member.number] for member in self.peers}
-        for address in self._addresses.values():
-            while not _answers(address, 2):
+        self.addresses = {member: topology.cluster[member.role][member.number] for member in self.peers}
+
+    def await_tasks(self, check: Callable[[], None]) -> None:
+        """Wait, without limit, for every task's name and port. `check` may raise to end the wait."""
+        for address in self.addresses.values():
+            while not answers(address, 2):
                 check()
                 time.sleep(0.1)
-        spec = tf.train.ClusterSpec(topology.cluster)
-        tf.config.experimental_connect_to_cluster(spec, job_name="chief", protocol="grpc")
+
+    def connect(self) -> None:
+        spec = tf.train.ClusterSpec(self._topology.cluster)
+        try:
+            tf.config.experimental_connect_to_cluster(spec, job_name="chief", protocol="grpc")
+        except tf.errors.OpError as error:
+            raise self.lost_task() or LayerwiseError(f"the chief could not join its tasks: {error.message}") from None
         present = {device.name for device in tf.config.list_logical_devices()}
         for member in self.members:
             if member.device not in present:  # TensorFlow would quietly use the chief's CPU instead
@@ -121,8 +127,9 @@ class RemoteCluster(Cluster):
 
     def _send(self, command: str, arguments: Mapping[Member, Sequence[Any]]) -> None:
         for member, given in arguments.items():
+            message = tf.constant(json.dumps([command, *given]))
             with tf.device(member.cpu):
-                self._mailboxes[member].commands.put(tf.constant(json.dumps([command, *given])))
+                self._mailboxes[member].commands.put(message)
 
     def finish(self) -> None:
         """Let the other tasks exit."""
@@ -131,29 +138,5 @@ class RemoteCluster(Cluster):
                 self._send(FINISH, {member: ()})
 
     def lost_task(self) -> TaskLostError | None:
-        gone = (member for member, address in self._addresses.items() if not _answers(address, 1))
-        return next((TaskLostError(f"{member} at {self._addresses[member]} is gone") for member in gone), None)
-
-    def watch(self, on_lost: Callable[[TaskLostError], None]) -> None:
-        """A frozen task would hang the chief inside TensorFlow for ever, so a thread has to end the process."""
-        timeout = float(os.environ.get("LAYERWISE_PEER_TIMEOUT_SECONDS", "60"))
-
-        def patrol() -> None:
-            while True:
-                time.sleep(min(timeout / 4, 5))
-                for member, address in self._addresses.items():
-                    if not _answers(address, timeout, patient=True):
-                        on_lost(TaskLostError(f"{member} at {address} has not answered for {timeout:g} seconds"))
-
-        threading.Thread(target=patrol, daemon=True).start()
-
-
-def _answers(address: str, timeout: float, patient: bool = False) -> bool:
-    # A new channel each time, since a channel remembers a name that did not resolve.
-    options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
-    with grpc.insecure_channel(address, options) as channel:
-        try:
-            channel.unary_unary("/tensorflow.WorkerService/GetStatus")(b"", timeout=timeout, wait_for_ready=patient)
-        except grpc.RpcError:
-            return False
-    return True
+        gone = (member for member, address in self.addresses.items() if not answers(address, 1))
+        return next((TaskLostError(f"{member} at {self.addresses[member]} is gone") for member in gone), None)

@@ -12,6 +12,7 @@ from layerwise_trainer.engine.layout import WORKERS, Layout, Site
 from layerwise_trainer.engine.template import Template
 from layerwise_trainer.inspection.costs import size_bytes
 from layerwise_trainer.inspection.forward import upstream
+from layerwise_trainer.inspection.units import OWN_MARK
 
 # Soft placement here is within one task: it lets an operation that has no GPU kernel use that task's CPU.
 _STAGE_CONFIG = tf.compat.v1.ConfigProto(allow_soft_placement=True).SerializeToString()
@@ -100,7 +101,7 @@ def _bundle(template: Template, pieces: Cut, layout: Layout) -> list[Bundle]:
 
 
 def _with_pooling_repeated(operations: list[tf.Operation]) -> list[tf.Operation]:
-    """oneDNN's pooling gradient is ten times faster than the stock one, but needs its forward pass in the same graph."""
+    """oneDNN's pooling gradient is ten times faster than the stock one, but wants the forward pass beside it."""
     pools = [each.inputs[1].op for each in operations if each.type in ("MaxPoolGrad", "MaxPool3DGrad")]
     return list(dict.fromkeys([*operations, *pools]))
 
@@ -134,7 +135,8 @@ def _function(
     def stage(*values: tf.Tensor) -> list[tf.Tensor]:
         bindings = {f"{name}:0": value for name, value in zip(arguments.values(), values, strict=True)}
         made = dict(zip(names, tf.import_graph_def(definition, bindings, names, name=""), strict=True))
-        flat = [tf.concat([tf.reshape(made[part.name], [-1]) for part in pack.parts], 0) for pack in packs]
+        with tf.name_scope(f"{OWN_MARK}pack"):
+            flat = [tf.concat([tf.reshape(made[part.name], [-1]) for part in pack.parts], 0) for pack in packs]
         return [made[name] for name in outputs] + flat
 
     traced = tf.function(stage, autograph=False, experimental_attributes={"_noinline": True})

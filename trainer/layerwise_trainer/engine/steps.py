@@ -14,7 +14,7 @@ from layerwise_trainer.engine.stages import compile_template
 from layerwise_trainer.engine.state import State
 from layerwise_trainer.engine.template import trace_training, trace_validation
 from layerwise_trainer.engine.updates import Updates
-from layerwise_trainer.inspection.units import Unit
+from layerwise_trainer.inspection.units import OWN_MARK, Unit
 from layerwise_trainer.workload import Workload
 
 # The values of keras.optimizers.LossScaleOptimizer.
@@ -60,7 +60,7 @@ class Steps:
                     age = tf.where(applied & ~grows, age + 1, 0)
                 return step + 1, Trained(so_far.loss_sum + loss, so_far.input_wait_seconds + waits, scale, age, rate)
 
-            with tf.device(self._home):
+            with tf.device(self._home), tf.name_scope(f"{OWN_MARK}step"):
                 first, count, *floats = tf.unstack(numbers)
                 rate_scale, scale, age = (tf.cast(number, tf.float32) for number in floats)
                 start = Trained(0.0, tf.zeros(len(layout.workers), tf.float64), scale, age, 0.0)

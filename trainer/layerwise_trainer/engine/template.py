@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from layerwise_trainer.engine.feeding import Feed, feed_signature, leaves
 from layerwise_trainer.inspection.forward import Forward, new_graph, placeholder, trace_forward
-from layerwise_trainer.inspection.units import BACKWARD_SCOPE, Unit
+from layerwise_trainer.inspection.units import BACKWARD_SCOPE, OWN_MARK, Unit
 from layerwise_trainer.workload import Metrics, Workload
 
 GLOBAL_SUM = "lw-global-sum"
@@ -32,7 +32,7 @@ class Template:
 
 
 def trace_training(workload: Workload, units: Sequence[Unit]) -> Template:
-    with new_graph().as_default() as graph:
+    with new_graph().as_default() as graph, tf.name_scope(f"{OWN_MARK}model"):
         feed, forward = _forward(workload, units, training=True)
         loss = _loss(workload, feed, forward.outputs, forward.losses)
         changes = {
@@ -41,13 +41,15 @@ def trace_training(workload: Workload, units: Sequence[Unit]) -> Template:
         }
         scale = placeholder(tf.TensorSpec((), tf.float32)) if workload.recipe.loss_scaling else None
         trained = [position for position, weight in enumerate(workload.model.weights) if weight.trainable]
-        found = tf.gradients(loss, [forward.weights[position] for position in trained], scale, name=BACKWARD_SCOPE)
+        found = tf.gradients(
+            loss, [forward.weights[position] for position in trained], scale, name=f"{BACKWARD_SCOPE}/"
+        )
     gradients = {position: gradient for position, gradient in zip(trained, found, strict=True) if gradient is not None}
     return Template(graph, forward.weights, leaves(feed), [loss], scale, gradients, changes)
 
 
 def trace_validation(workload: Workload, units: Sequence[Unit], metrics: Metrics) -> Template:
-    with new_graph().as_default() as graph:
+    with new_graph().as_default() as graph, tf.name_scope(f"{OWN_MARK}model"):
         feed, forward = _forward(workload, units, training=False)
         outputs = workload.average_views(forward.outputs) if workload.average_views else forward.outputs
         totals = [_loss(workload, feed, outputs, forward.losses)]

@@ -26,6 +26,7 @@ from layerwise_trainer.engine.state import State, download, weight_key
 from layerwise_trainer.engine.steps import Steps, Validation
 from layerwise_trainer.engine.validation import validate
 from layerwise_trainer.files import write_json
+from layerwise_trainer.inspection.graph import inspect_workload
 from layerwise_trainer.inspection.units import Unit, find_units
 from layerwise_trainer.progress import Progress
 from layerwise_trainer.runtime import usable_cores
@@ -79,7 +80,7 @@ class Training:
         weight, assigned = self._workload.model.weights[position], self._workload.assigned
         if checkpoint:
             return checkpoint.array(weight_key(position), weight.dtype)
-        return assigned[id(weight)] if id(weight) in assigned else weight.value
+        return weight.value if id(weight) not in assigned else assigned[id(weight)]  # noqa: SIM401  # both are costly
 
     @property
     def _position(self) -> Position:
@@ -111,6 +112,7 @@ class Training:
         progress.update(phase="Saving", total_steps=header.step)
         self._save()
         if self._output:
+            write_json(self._output / "graph.json", inspect_workload(self._workload))
             self.state.lend_to_model()
             self._workload.export(self._output)
             write_json(self._output / "result.json", progress.report.model_copy(update={"phase": "Succeeded"}))

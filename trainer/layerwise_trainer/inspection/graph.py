@@ -175,4 +175,4 @@ def _tensors(structure: Any) -> list[tf.Tensor]:
 def _optimizer_slots(workload: Workload) -> float:
     optimizer, side = workload.recipe.optimizer(), 64
     optimizer.build([keras.Variable("zeros", shape=(side, side), dtype="float32")])
-    return round(sum(math.prod(variable.shape) for variable in optimizer.variables) / side**2, 2)  # type: ignore[no-any-return]
+    return round(sum(math.prod(variable.shape) for variable in optimizer.variables) / side**2, 2)

@@ -14,6 +14,8 @@ from layerwise.api.graph import MAX_LAYERS
 
 Phase = Literal["forward", "backward", "update"]
 
+OWN_MARK = "lw-"
+"""Every operation of a step has this in its name. Those of a data pipeline in the same process do not."""
 BACKWARD_SCOPE = "lw-backward"
 _BACKWARD = re.compile(f"{BACKWARD_SCOPE}|gradient_tape/")
 _MARK = re.compile(r"lw-(layer|update)-(\d+)-")

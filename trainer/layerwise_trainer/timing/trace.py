@@ -10,7 +10,15 @@ import tensorflow as tf
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 # These only hand work on or wait for it; what they enclose has events of its own.
-_NOT_WORK = ("_Send", "_Recv", "_HostSend", "_HostRecv", "Queue", "PartitionedCall", "StatefulPartitionedCall")
+_NOT_WORK: tuple[str, ...] = (
+    "_Send",
+    "_Recv",
+    "_HostSend",
+    "_HostRecv",
+    "Queue",
+    "PartitionedCall",
+    "StatefulPartitionedCall",
+)
 _NOT_WORK += ("While", "StatelessWhile", "If", "StatelessIf", "IteratorGetNext")
 
 
@@ -33,21 +41,27 @@ class Recorder:
         self._folder = tempfile.TemporaryDirectory(prefix="layerwise-profile-")
         tf.profiler.experimental.start(self._folder.name)
 
-    def stop(self) -> list[OperationTime]:
+    def stop(self, named: str = "") -> list[OperationTime]:
         with self._folder:
             tf.profiler.experimental.stop()
-            return [time for path in Path(self._folder.name).rglob("*.xplane.pb") for time in read(path.read_bytes())]
+            return [
+                time for path in Path(self._folder.name).rglob("*.xplane.pb") for time in read(path.read_bytes(), named)
+            ]
 
 
-def read(xspace: bytes) -> list[OperationTime]:
-    """Seconds per operation. Operations that overlap share the time, so the sum is the time that the task was busy."""
+def read(xspace: bytes, named: str = "") -> list[OperationTime]:
+    """Seconds for each operation with `named` in its name.
+
+    Operations that overlap share the time, so the sum is the time that the task was busy.
+    """
     planes = xplane_pb2.XSpace.FromString(xspace).planes
     kernels = [span for plane in planes if plane.name.startswith("/device:GPU") for span in _kernel_spans(plane)]
     # The host's event for an operation on a GPU times only its launch.
     launched = {span.label for span in kernels}
     on_host = [span for plane in planes if plane.name == "/host:CPU" for span in _host_spans(plane)]
-    seconds = _share(kernels + [span for span in on_host if span.label not in launched])
-    return [OperationTime(*label.rsplit(":", 1), seconds=time) for label, time in seconds.items()]  # type: ignore[misc]
+    spans = kernels + [span for span in on_host if span.label not in launched]
+    seconds = _share([span for span in spans if named in span.label])
+    return [OperationTime(label.rpartition(":")[0], label.rpartition(":")[2], time) for label, time in seconds.items()]
 
 
 def _span(label: str, line: Any, event: Any) -> _Span:
