@@ -22,6 +22,22 @@ def graph():
     return LayerGraph(parameters=sum(layer.parameters for layer in layers), layers=layers, label_bytes=4)
 
 
+def deep_graph(depth):
+    """`graph`'s middle layer at many sizes, in a chain."""
+    layers = []
+    for number in range(depth):
+        weights, source = 4000 * (1 + number % 97), layers[-1].name if layers else None
+        changes = {
+            "name": f"layer_{number}",
+            "parameters": weights // 4,
+            "weight_bytes": weights,
+            "trainable_bytes": weights,
+        }
+        changes |= {"inputs": [Edge(source=source, bytes=16_000)], "is_output": number == depth - 1}
+        layers.append(graph().layers[1].model_copy(update=changes))
+    return LayerGraph(parameters=sum(layer.parameters for layer in layers), layers=layers)
+
+
 def report(steps=10, **fields):
     usual = {"phase": "Training", "time": time.time(), "total_steps": 100, "loss": 1 / (1 + steps)}
     return Report.model_validate(usual | {"steps": steps, "examples_per_second": 123.456} | fields)

@@ -20,13 +20,15 @@ class Proxy:
         """The method and path of each request."""
         self.error = None
         """The status with which to answer every request."""
-        self._silent, self._silences = False, 0
+        self._silent, self._silences, self._expired = False, 0, set()
 
     def go_silent(self):
         """Connections that are open now never carry another byte."""
         self._silent, self._silences = True, self._silences + 1
 
     def recover(self):
+        """After a silence, the server has also forgotten the changes that the watches missed."""
+        self._expired = {"pods", "trainingjobs"} if self._silent else set()
         self._silent, self.error = False, None
 
     def writes(self):
@@ -39,6 +41,9 @@ class Proxy:
             await asyncio.Future()
         if self.error:
             return web.json_response({"kind": "Status", "code": self.error}, status=self.error)
+        if "watch" in request.query and request.url.name in self._expired:
+            self._expired.remove(request.url.name)
+            return web.Response(text='{"type": "ERROR", "object": {"code": 410}}\n')
         headers = {name: request.headers[name] for name in ("Authorization", "Content-Type") if name in request.headers}
         url, body = self.plane.url + request.path_qs, await request.read() or None
         async with self._session.request(request.method, url, headers=headers, data=body) as upstream:

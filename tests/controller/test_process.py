@@ -34,20 +34,23 @@ def lease(plane):
 
 @pytest.mark.parametrize("trouble", ["silence", 429, 500])
 def test_a_bad_connection_fails_the_liveness_probe_and_nothing_is_missed_once_it_mends(world, operator, link, trouble):
-    with operator.another(kubeconfig=link.kubeconfig, watchSeconds=1, requestSeconds=2) as process:
+    with operator.another(kubeconfig=link.kubeconfig, watchSeconds=1, requestSeconds=2, relistSeconds=1) as process:
         world.add_nodes(1)
         job = world.program().start()
+        deleted = world.program("deleted").start()
         until(lambda: process.answers("/healthz"))
         if trouble == "silence":
             link.go_silent()
         else:
             link.error = trouble
         job.delete_pod("ps-0")
+        world.plane.request("DELETE", deleted.url)
         late = world.program("late")
         until(lambda: process.get("/healthz").status_code == 503)
         link.recover()
         job.launched(2)
         late.launched()
+        until(lambda: not process.samples("layerwise_job_state", job_name="deleted"))
         until(lambda: process.answers("/healthz"))
 
 

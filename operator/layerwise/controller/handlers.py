@@ -46,10 +46,24 @@ async def watch_jobs(
     )
 
 
+class _NoDiffs(kopf.DiffBaseStorage):
+    """kopf copies each job several times per event to find out what changed, which no handler here asks."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+    def fetch(self, **_: Any) -> None:
+        return None
+
+    def store(self, **_: Any) -> None:
+        return None
+
+
 def _kopf_settings(settings: Settings) -> kopf.OperatorSettings:
     chosen, timing = kopf.OperatorSettings(), settings.timing
     chosen.posting.enabled = False
     chosen.scanning.disabled = True
+    chosen.persistence.diffbase_storage = _NoDiffs()
     chosen.queueing.idle_timeout = 0.5
     chosen.networking.request_timeout = timing.request_seconds
     # The liveness probe decides when to give up.

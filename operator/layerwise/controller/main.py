@@ -75,7 +75,7 @@ def _assemble(settings: Settings, clock: Clock, client: Client) -> Operator:
     pods = Pods(queue.add)
     nodes = Nodes(load_gpu_table(settings.gpu_table), pods.wake_jobs_on)
     planning = Planning(nodes, pods, OtherPods(client, settings.namespace), series)
-    jobs, events = Jobs(client, queue.add), EventSender(client)
+    jobs, events = Jobs(client, queue.add), EventSender(client, queue.has_backlog, clock)
     return Operator(settings, clock, client, queue, jobs, pods, nodes, planning, events, JobSeries(clock), series)
 
 

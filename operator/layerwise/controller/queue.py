@@ -31,6 +31,9 @@ class WorkQueue:
     def __len__(self) -> int:
         return len(self._wanted)
 
+    def has_backlog(self) -> bool:
+        return len(self._wanted) + len(self._active) > _SLOTS
+
     def add(self, key: Key) -> None:
         if key not in self._wanted:
             self._wanted.add(key)

@@ -25,6 +25,7 @@ _PREFIXES = {
     "leases": "/apis/coordination.k8s.io/v1",
 }
 _PAGE_ITEMS = 250
+_TOKEN_REUSE_SECONDS = 10
 
 
 class ApiError(Exception):
@@ -69,6 +70,8 @@ class Connection:
             raise InputError(f"cannot find a cluster: {error}") from None
         self.server: str = self._config.host.rstrip("/")
         self.watch_answered_at: dict[str, float] = {}
+        self._token: str | None = None
+        self._token_good_until = 0.0
         self._tls = ssl.create_default_context(cafile=self._config.ssl_ca_cert)
         if self._config.cert_file:
             self._tls.load_cert_chain(self._config.cert_file, self._config.key_file)
@@ -85,9 +88,12 @@ class Connection:
         )
 
     async def _send(self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
-        # Asked for each time, because a service account's token is rotated.
-        if token := self._config.get_api_key_with_prefix("BearerToken"):
-            request.headers["Authorization"] = token
+        # Tokens are rotated, and asking for one costs as much as a whole request.
+        if time.monotonic() > self._token_good_until:
+            self._token = self._config.get_api_key_with_prefix("BearerToken")
+            self._token_good_until = time.monotonic() + _TOKEN_REUSE_SECONDS
+        if self._token:
+            request.headers["Authorization"] = self._token
         request.server_hostname = self._config.tls_server_name
         response = await send(request)
         # A long list that is still getting its pages is no silence.

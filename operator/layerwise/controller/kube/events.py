@@ -1,14 +1,16 @@
-"""Events are sent one at a time, apart from the reconciles, so that they never delay a pod."""
+"""Events are sent one at a time, and yield to reconciles, so that they never delay a pod."""
 
 import asyncio
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
-from layerwise.controller.clock import to_stamp
+from layerwise.controller.clock import Clock, to_stamp
 from layerwise.controller.kube.client import TRANSIENT_ERRORS, Client, Object, path
 
 _MOST_WAITING = 10_000
+_LONGEST_YIELD_SECONDS = 15
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +22,8 @@ class Event(NamedTuple):
 
 
 class EventSender:
-    def __init__(self, client: Client) -> None:
-        self._client = client
+    def __init__(self, client: Client, is_busy: Callable[[], bool], clock: Clock) -> None:
+        self._client, self._is_busy, self._clock = client, is_busy, clock
         self._waiting: asyncio.Queue[tuple[Object, Event, float]] = asyncio.Queue(_MOST_WAITING)
 
     def send(self, subject: Object, event: Event, now: float) -> None:
@@ -32,6 +34,8 @@ class EventSender:
     async def run(self) -> NoReturn:
         while True:
             subject, event, now = await self._waiting.get()
+            while self._is_busy() and self._clock() < now + _LONGEST_YIELD_SECONDS:
+                await asyncio.sleep(0.05)
             body = {
                 "metadata": {"generateName": f"{subject['name']}-"},
                 "involvedObject": subject,

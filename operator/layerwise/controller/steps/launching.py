@@ -31,7 +31,9 @@ async def inspect(turn: Turn) -> bool:
     """True once the record has the model's graph."""
     status, pod = turn.status, turn.pods().get(INSPECT)
     if pod and pod.succeeded:
-        return await _read_graph(turn, pod)
+        # Until the whole pod has stopped, the scheduler counts its requests against the tasks.
+        is_gone = pod.stopped or turn.has_lasted("inspected", turn.timing.settle_seconds)
+        return is_gone and await _read_graph(turn, pod)
     if status.value.state == "Pending":
         status.show("Inspecting", "Starting", "Creating the pod that inspects the model")
     if pod is None:
