@@ -53,7 +53,7 @@ def with_layerwise(nets, data, rows, labels):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "job.json").write_text(json.dumps(job))
         command = [sys.executable, "-m", "layerwise", "run", f"{folder}/job.json", "--output", folder, "-o", "json"]
-        result = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+        result = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
         saved = load_saved(folder)
     saved.answer(np.zeros((BATCH, 784), "float32"))
     return len(labels) / result["examplesPerSecond"], seconds(lambda: list(predict(saved, [rows])))

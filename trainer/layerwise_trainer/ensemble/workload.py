@@ -99,7 +99,7 @@ def _own_errors(
     labels, weights = keras.tree.map_structure(for_each_net, (labels, weights))
     (term,) = loss(labels, tf.reshape(logits, (-1, logits.shape[-1])), weights)
     mean = term.value / count if term.summed else term.value
-    return [term._replace(value=tf.stop_gradient(mean) + count * (mean - tf.stop_gradient(mean)))]
+    return [replace(term, value=tf.stop_gradient(mean) + count * (mean - tf.stop_gradient(mean)))]
 
 
 def _refuse_unsuitable(workload: Workload, spec: JobSpec, description: Preprocessing) -> None:
