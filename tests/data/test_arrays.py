@@ -1,6 +1,5 @@
 import gzip
 import socket
-import struct
 import tracemalloc
 
 import keras
@@ -11,24 +10,15 @@ from layerwise.api.errors import InputError
 from layerwise_trainer.data import storage
 from layerwise_trainer.data.split import in_batches
 from layerwise_trainer.workload import Rows
-from tests.recipe.jobs import NPZ, SYNTHETIC, everything, factory, load, save_npz
+from tests.recipe.jobs import LABELS, NPZ, PIXELS, SYNTHETIC, everything, factory, load, save_npz, write_idx
 
 IDX = {"format": "idx", "path": "."}
-PIXELS = np.arange(30 * 6, dtype=np.uint8).reshape(30, 2, 3)
-LABELS = np.arange(30, dtype=np.uint8) % 3
 
 
 @pytest.fixture(params=["mapped", "read by row"])
 def either_size(request, monkeypatch):
     if request.param != "mapped":
         monkeypatch.setattr(storage, "RESIDENT_BYTES", 0)
-
-
-def write_idx(folder, pack=bytes, suffix="", joint="-"):
-    for split in ("train", "t10k"):
-        for role, array in (("images", PIXELS), ("labels", LABELS)):
-            content = struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape) + array.tobytes()
-            (folder / f"{split}-{role}{joint}idx{array.ndim}-ubyte{suffix}").write_bytes(pack(content))
 
 
 def assert_holds_the_examples(workload):

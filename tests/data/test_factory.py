@@ -1,7 +1,9 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from layerwise.api.errors import InputError
 from layerwise_trainer.data import pipeline
@@ -98,3 +100,16 @@ def test_the_chief_runs_a_generator_only_to_count_it_and_says_so(tmp_path, monke
 def test_a_pipeline_that_cannot_be_shared_out_is_refused(tmp_path, body, data, message):
     with pytest.raises(InputError, match=message):
         everything(load_data(tmp_path, body, data).train)
+
+
+def test_keras_image_loader_works_as_a_factory_and_prints_aside(tmp_path, capsys):
+    for number in range(10):
+        (folder := tmp_path / "photos" / ("cat", "dog")[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (5, 5), (number, 0, 0)).save(folder / f"{number}.png")
+    body = """return keras.utils.image_dataset_from_directory(
+        args["path"], image_size=(4, 4), batch_size=3, validation_split=0.2, subset="both", seed=1)"""
+    workload = load(tmp_path, {"name": "cnn"}, {**factory(tmp_path, body, "own_data"), "path": "photos"})
+    with ThreadPoolExecutor() as readers:
+        batches = list(readers.map(everything, (workload.train, workload.validation)))
+    assert sorted(np.concatenate([batch.inputs[:, 0, 0, 0] for batch in batches])) == list(range(10))
+    assert (workload.export.describe().classes, capsys.readouterr().out) == (["cat", "dog"], "")

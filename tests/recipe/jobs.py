@@ -1,5 +1,6 @@
 """Small jobs, loaded as the engine loads them."""
 
+import struct
 import textwrap
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from layerwise_trainer.loading import load_workload
 SOFTMAX = {"name": "softmax"}
 SYNTHETIC = {"format": "synthetic"}
 NPZ = {"format": "npz", "path": "data.npz"}
+PIXELS = np.arange(30 * 6, dtype=np.uint8).reshape(30, 2, 3)
+LABELS = np.arange(30, dtype=np.uint8) % 3
 _IMPORTS = "import keras\nimport numpy as np\nimport tensorflow as tf\nfrom keras import layers\n"
 
 
@@ -66,3 +69,10 @@ def scores(workload):
 
 def _tensor(array):
     return None if array is None else keras.ops.convert_to_tensor(array)
+
+
+def write_idx(folder, pack=bytes, suffix="", joint="-"):
+    for split in ("train", "t10k"):
+        for role, array in (("images", PIXELS), ("labels", LABELS)):
+            content = struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape) + array.tobytes()
+            (folder / f"{split}-{role}{joint}idx{array.ndim}-ubyte{suffix}").write_bytes(pack(content))

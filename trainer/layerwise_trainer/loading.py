@@ -27,7 +27,7 @@ from layerwise_trainer.files import replacing
 from layerwise_trainer.models.building import all_layers, apply_fine_tuning, build_model
 from layerwise_trainer.models.builtin import find_builtin
 from layerwise_trainer.models.deferred import deferred_weights
-from layerwise_trainer.models.probe import Port, declared_inputs, probe_model, rescales_pixels
+from layerwise_trainer.models.probe import Port, declared_inputs, probe_model
 from layerwise_trainer.models.refusals import refuse_unfinishable, refuse_unsupported
 from layerwise_trainer.recipe.assembly import make_recipe
 from layerwise_trainer.recipe.compiled import Compiled, take_compiled
@@ -164,14 +164,14 @@ def _build(spec: JobSpec, data: DataSpec, sources: Sources | None, folder: Path)
         if sources is None:
             plans, structure = synthetic.plan_synthetic_inputs(declared, data)
         else:
-            scale = not rescales_pixels(model) if data.scale_pixels is None else data.scale_pixels
-            plans, structure = plan_inputs(declared, sources.train, data, scale=scale)
+            plans, structure = plan_inputs(declared, sources.train, data)
         probe = probe_model(model, input_specs(plans, structure))
         apply_fine_tuning(model, spec.model, folder)
         refuse_unfinishable(model)
-    for plan, limit in zip(plans, probe.index_limits, strict=True):
-        if limit is not None:
-            plan.index_limit, plan.scale = limit, False
+    for plan, limit, raw in zip(plans, probe.index_limits, probe.raw_pixels, strict=True):
+        plan.index_limit = limit
+        if sources and limit is None and plan.columns is None and "float" in plan.dtype:
+            plan.scale = not raw if data.scale_pixels is None else data.scale_pixels
     own = {id(variable) for variable in model.variables}
     return _Built(
         model, {key: assigned[key] for key in own & assigned.keys()}, compiled, plans, structure, probe.outputs

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,6 +36,28 @@ def import_object(reference: str, folder: Path, field: str) -> Any:
     if not callable(found := getattr(module, name, None)):
         raise InputError(f"{field}: {module.__file__} has no function {name!r}")
     return found
+
+
+class _Diverted:
+    """The standard output, except that the thread that made it writes to the standard error."""
+
+    def __init__(self) -> None:
+        self.original, self._thread = sys.stdout, threading.get_ident()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr if threading.get_ident() == self._thread else self.original, name)
+
+
+@contextmanager
+def printing_aside() -> Iterator[None]:
+    """Keeps what this thread prints off the standard output, on which another may be writing JSON or reports."""
+    diverted: Any = _Diverted()
+    sys.stdout = diverted
+    try:
+        yield
+    finally:
+        if sys.stdout is diverted:
+            sys.stdout = diverted.original
 
 
 @contextmanager

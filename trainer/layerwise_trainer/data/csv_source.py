@@ -105,7 +105,7 @@ class _Labels:
         name = str(self._table.path)
         if not self._texts:
             return self._numbers.finish(name), None
-        if self._texts <= max(1, self._numbers.rows // 10) < self._numbers.rows / 2:
+        if self._texts <= max(1, self._numbers.rows // 50) < self._numbers.rows / 2:
             raise InputError(f"{self._first_text}, as the other labels are")
         codes = ArrayWriter((), np.int32)
         numbers: dict[str, int] = {}

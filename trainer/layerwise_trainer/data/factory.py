@@ -1,8 +1,5 @@
 """Data from a user's function."""
 
-import sys
-import threading
-from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +11,20 @@ from layerwise.api.data import DataSpec
 from layerwise.api.errors import InputError
 from layerwise_trainer.data.pipeline import SEEDING, PipelineSource, keyed, keys_like
 from layerwise_trainer.data.source import ArraySource, Source, Sources
-from layerwise_trainer.user_code import blamed_on, import_object
+from layerwise_trainer.user_code import blamed_on, import_object, printing_aside
 
 _VALIDATION = ("val", "valid", "validation", "test")
 
 
 def open_factory(spec: DataSpec, folder: Path, seed: int) -> Sources:
     """The function returns a training set, or a pair or dict of training and validation sets."""
-    with redirect_stdout(sys.stderr):
+    with printing_aside():
         factory = import_object(spec.factory or "", folder, "spec.data.factory")
     args = {"path": str(folder / spec.path), **spec.args} if spec.path else spec.args
     subject = f"spec.data.factory: {spec.factory}"
 
     def call(epoch: int) -> list[Any]:
-        # Redirection is for the whole process, so another thread would take the reports with it.
-        quiet = redirect_stdout(sys.stderr) if threading.current_thread() is threading.main_thread() else nullcontext()
-        with SEEDING, quiet, blamed_on(subject):
+        with SEEDING, printing_aside(), blamed_on(subject):
             keras.utils.set_random_seed((seed + 1_000_003 * epoch) % 2**31)
             return _splits(factory(**args), subject)
 

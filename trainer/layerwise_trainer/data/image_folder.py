@@ -61,6 +61,9 @@ def open_image_folder(folder: Path) -> Sources:
             raise _no_classes(train)
         return Sources(open_classes(folder))
     validation = next((parts[name] for name in _VALIDATION if name in parts), None)
+    if validation and validation.name.lower().startswith("test") and not _subfolders(validation):
+        notice(f"{validation} has no class folders, so validation uses part of {train}")
+        validation = None
     return Sources(open_classes(train), open_classes(validation) if validation else None)
 
 

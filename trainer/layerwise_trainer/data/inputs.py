@@ -26,21 +26,21 @@ def example_shape(source: Source, spec: DataSpec) -> Shape:
     key = _only_key(source)
     if holds_images(source, key, spec.image):
         return natural_shape(source, key, spec.image)
-    return tuple(source.template.inputs[key].shape[1:])
+    return tuple(source.template.inputs[key].shape[1:]) or (1,)
 
 
-def plan_inputs(declared: Any, source: Source, spec: DataSpec, *, scale: bool) -> tuple[list[InputPlan], Any]:
+def plan_inputs(declared: Any, source: Source, spec: DataSpec) -> tuple[list[InputPlan], Any]:
     """One plan for each of the model's inputs, and their indices nested as the model takes them."""
     if declared is None:
         keys = list(source.template.inputs)
         structure = source.structure or (keys[0] if len(keys) == 1 else {key: key for key in keys})
-        plans = [_plan(None, source, key, source.columns, spec, scale) for key in keras.tree.flatten(structure)]
+        plans = [_plan(None, source, key, source.columns, spec) for key in keras.tree.flatten(structure)]
     else:
         structure, ports = declared, keras.tree.flatten(declared)
         paths = keras.tree.flatten_with_path(declared)
         names = [str(path[-1]) if isinstance(declared, dict) else port.name for path, port in paths]
         places = _places(names, ports, source)
-        plans = [_plan(port, source, *place, spec, scale) for port, place in zip(ports, places, strict=True)]
+        plans = [_plan(port, source, *place, spec) for port, place in zip(ports, places, strict=True)]
     if spec.image is not None and not any(plan.image for plan in plans):
         raise InputError(f"spec.data.image: {source.name} holds no images of shape (height, width, channels)")
     return plans, keras.tree.pack_sequence_as(structure, list(range(len(plans))))
@@ -142,9 +142,7 @@ def _places(names: list[str], ports: list[Port], source: Source) -> list[tuple[s
     )
 
 
-def _plan(
-    port: Port | None, source: Source, key: str, columns: Sequence[str] | None, spec: DataSpec, scale: bool
-) -> InputPlan:
+def _plan(port: Port | None, source: Source, key: str, columns: Sequence[str] | None, spec: DataSpec) -> InputPlan:
     if port and port.dtype == "string":
         raise InputError(f"spec.model: input {port.name!r} takes text. Turn it into numbers in a data factory")
     array, image = source.template.inputs[key], None
@@ -167,7 +165,6 @@ def _plan(
         columns=list(columns) if columns else None,
         shape=fitted,
         dtype=port.dtype,
-        scale=scale and "float" in port.dtype and columns is None,
         pixels=array.dtype in (np.uint8, object),
         image=image,
     )

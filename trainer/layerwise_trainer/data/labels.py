@@ -66,7 +66,8 @@ def count_classes(sources: Sources | None, usual: int) -> int:
             labels = located.examples.labels[label_keys(["classes"], source)[0]]
             _require_classes(labels, MAX_CLASSES, None, located)
             for label, row, count in zip(*np.unique(labels, return_index=True, return_counts=True), strict=True):
-                first.setdefault(int(label), located.locate(int(row)))
+                if label not in counts:
+                    first[int(label)] = located.locate(int(row))
                 counts[int(label)] += int(count)
     gap = next(label for label in range(1, len(counts) + 2) if label not in counts)
     beyond = [label for label in counts if label > gap]

@@ -1,7 +1,5 @@
 """Data sets that a job can ask for by name."""
 
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 
 import keras
@@ -9,6 +7,7 @@ import keras
 from layerwise.api.errors import InputError
 from layerwise_trainer.data.npz import open_npz
 from layerwise_trainer.data.source import ONLY, ArraySource, Sources
+from layerwise_trainer.user_code import printing_aside
 
 _CLASSES = {
     "fashion-mnist": [
@@ -31,7 +30,7 @@ def open_named(name: str) -> Sources:
     if name == "mnist-sample":
         return open_npz(Path(__file__).with_name("mnist-sample.npz"))
     try:
-        with redirect_stdout(sys.stderr):
+        with printing_aside():
             splits = getattr(keras.datasets, name.replace("-", "_")).load_data()
     except Exception as error:  # Keras raises a bare Exception when a download fails.
         raise InputError(

@@ -9,6 +9,7 @@ import numpy as np
 
 from layerwise.api.data import DataSpec
 from layerwise.api.errors import InputError
+from layerwise_trainer.data.inputs import same_values
 from layerwise_trainer.data.labels import Target
 from layerwise_trainer.data.preprocessing import InputPlan
 from layerwise_trainer.data.source import ArraySource
@@ -30,7 +31,7 @@ def plan_synthetic_inputs(declared: Any, spec: DataSpec) -> tuple[list[InputPlan
             raise InputError(f"spec.data: synthetic data has no text for the input {port.name}")
         shape = spec.shape if None in port.shape else port.shape
         plans.append(InputPlan(name=port.name, key=str(index), shape=tuple(shape), dtype=port.dtype))
-    if spec.shape and not any(plan.shape == tuple(spec.shape) for plan in plans):
+    if spec.shape and not any(same_values(plan.shape, spec.shape) for plan in plans):
         raise InputError(f"spec.data.shape is {spec.shape}, but the model takes {list(plans[0].shape)}")
     return plans, keras.tree.pack_sequence_as(declared, list(range(len(plans))))
 

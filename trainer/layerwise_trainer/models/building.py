@@ -1,8 +1,6 @@
 """From `spec.model` to a Keras model."""
 
-import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -14,13 +12,12 @@ from layerwise.api.errors import InputError
 from layerwise.api.model import ModelSpec
 from layerwise.api.training import TrainingSpec
 from layerwise_trainer.models.builtin import find_builtin
-from layerwise_trainer.user_code import blamed_on, import_module, import_object
+from layerwise_trainer.user_code import blamed_on, import_module, import_object, printing_aside
 
 
 def build_model(spec: ModelSpec, args: dict[str, Any], training: TrainingSpec, folder: Path) -> keras.Model:
     """The model with the names and initial weights that it has in a new process after `set_random_seed`."""
-    # The standard output carries `-o json` and reports, so `model.summary()` and the like must stay off it.
-    with redirect_stdout(sys.stderr):
+    with printing_aside():
         keras.utils.set_random_seed(training.seed)
         subject, make = _maker(spec, args, folder)
         keras.utils.set_random_seed(training.seed)

@@ -1,10 +1,11 @@
 """What one trace of a model says about its inputs and outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from layerwise.api.errors import InputError
@@ -16,6 +17,12 @@ Ending = Literal["softmax", "sigmoid", "linear"]
 _KEEP_VALUES = {"Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "EnsureShape", "Transpose"}
 _MIX = {"AddV2", "AddN", "Mean", "Sum", "Pack", "Mul", "RealDiv", "StridedSlice"}
 _PYTHON = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+_NO_LONGER_PIXELS = ("Conv", "MatMul", "Einsum", "Gather", "Shape", "Size", "While")
+_RESCALES: dict[str, Callable[[float], bool]] = {
+    "Mul": lambda factor: 0 < factor <= 0.01,
+    "RealDiv": lambda divisor: divisor >= 100,
+    **dict.fromkeys(("Sub", "AddV2", "BiasAdd"), lambda mean: 10 < mean < 256),
+}
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,8 @@ class Probe:
     outputs: list[Port]
     index_limits: list[int | None]
     """For each input that an embedding looks up, the number of its rows."""
+    raw_pixels: list[bool]
+    """For each input, whether the model itself brings it down from 0..255."""
 
 
 def declared_inputs(model: keras.Model) -> Any:
@@ -48,12 +57,6 @@ def declared_inputs(model: keras.Model) -> Any:
             )
     ports = [Port(tensor.name, tuple(tensor.shape[1:]), tensor.dtype) for tensor in functional.inputs]
     return keras.tree.pack_sequence_as(functional.input, ports)
-
-
-def rescales_pixels(model: keras.Model) -> bool:
-    """Whether the model itself brings 0..255 down, as EfficientNet and Keras's image tutorials do."""
-    scales = [layer.scale for layer in all_layers(model) if isinstance(layer, keras.layers.Rescaling)]
-    return any(isinstance(scale, float) and 0 < scale < 0.01 for scale in scales)
 
 
 def build_on(model: keras.Model, inputs: Any) -> None:
@@ -91,7 +94,8 @@ def probe_model(model: keras.Model, inputs: Any) -> Probe:
         Port(name, tuple(tensor.shape[1:]), tensor.dtype.name, _ending(tensor))
         for name, tensor in zip(_output_names(model, outputs), tensors, strict=True)
     ]
-    return Probe(ports, [_index_limit(tensor) for tensor in keras.tree.flatten(fed)])
+    flat = keras.tree.flatten(fed)
+    return Probe(ports, list(map(_index_limit, flat)), list(map(_takes_raw_pixels, flat)))
 
 
 def _output_names(model: keras.Model, outputs: Any) -> Sequence[str]:
@@ -124,3 +128,28 @@ def _index_limit(tensor: tf.Tensor) -> int | None:
             # Keras first wraps negative indices around.
             limits.append(_index_limit(operation.outputs[0]))
     return min(filter(None, limits), default=None)
+
+
+def _takes_raw_pixels(fed: tf.Tensor) -> bool:
+    """Whether the model divides an input by 100 or more, or takes a mean colour off it, before any weights see it."""
+    frontier, seen = [fed], set()
+    while frontier:
+        tensor = frontier.pop()
+        for operation in tensor.consumers():
+            if operation in seen or any(word in operation.type for word in _NO_LONGER_PIXELS):
+                continue
+            seen.add(operation)
+            frontier += operation.outputs
+            if operation.type in _RESCALES:
+                (other,) = [part for part in operation.inputs if part is not tensor] or [tensor]
+                if (value := _constant(other)) is not None and _RESCALES[operation.type](value):
+                    return True
+    return False
+
+
+def _constant(tensor: tf.Tensor) -> float | None:
+    """The largest magnitude in a constant."""
+    while tensor.op.type in (*_KEEP_VALUES, "BroadcastTo"):
+        tensor = tensor.op.inputs[0]
+    value = tf.get_static_value(tensor)
+    return None if value is None else float(np.abs(value).max(initial=0))

@@ -31,6 +31,8 @@ def evaluate(saved: Saved, data: Path | None) -> dict[str, Any]:
     measures = plan_metrics(heads, [port.name for port in outputs], training, compiled, saved.folder)
     metrics = MetricSet(measures, heads, [port.shape for port in outputs])
 
+    batch_size = split.examples if training.batch_size == "auto" else training.batch_size
+
     def step(batch: Any) -> tf.Tensor:
         """The sum and the count of each part of the loss."""
         rows = tf.cast(tf.shape(tf.nest.flatten(batch.labels)[0])[0], tf.float32)
@@ -41,7 +43,7 @@ def evaluate(saved: Saved, data: Path | None) -> dict[str, Any]:
         for term in terms:
             count = rows if term.count is None else term.count
             # A summed loss is reported for a batch of the size that training had.
-            parts.append((term.value, rows / training.batch_size) if term.summed else (term.value * count, count))
+            parts.append((term.value, rows / batch_size) if term.summed else (term.value * count, count))
         return tf.convert_to_tensor(parts)
 
     traced = tf.function(step).get_concrete_function(feed.signature)
