@@ -3,19 +3,20 @@
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
 from layerwise.api.errors import InputError, LayerwiseError
-from layerwise_trainer.engine.feeding import Order, read_steps, step_specs
+from layerwise_trainer.engine.feeding import Order, feed_queue, read_steps, step_specs
 from layerwise_trainer.engine.queues import Queue
 from layerwise_trainer.inspection.units import OWN_MARK
 from layerwise_trainer.timing.trace import OperationTime, Recorder
 from layerwise_trainer.workload import Workload
 
-Binder = Callable[[Callable[..., Any], Sequence[tf.TensorSpec]], Callable[..., Any]]
-"""Turns a function that builds operations into one that runs them on this task's CPU, and returns NumPy values."""
+Binder = Callable[[Callable[[], Queue], Callable[..., Any], Sequence[tf.TensorSpec]], Callable[..., Any]]
+"""Of a queue's opener, a method of Queue and its arguments' specs: a function that runs it on this task's CPU."""
 
 
 class Agent:
@@ -48,11 +49,8 @@ class Agent:
         wanted, workload = Order(*order), self._workload
         specs = step_specs(workload, wanted.micro_batches)
 
-        def queue() -> Queue:
-            return Queue.open(f"{wanted.queue}-{wanted.worker}", [spec.dtype for spec in specs])
-
-        put = self._bind(lambda *element: queue().put(*element), specs)
-        close = self._bind(lambda: queue().close(), [])
+        queue = partial(feed_queue, wanted.queue, wanted.worker, specs, wanted.batch_size)
+        put, close = self._bind(queue, Queue.put, specs), self._bind(queue, Queue.close, [])
 
         def fill() -> None:
             with suppress(tf.errors.CancelledError):

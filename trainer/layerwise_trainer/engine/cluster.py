@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -9,8 +10,9 @@ import tensorflow as tf
 
 from layerwise.api.errors import InputError, LayerwiseError, TaskLostError
 from layerwise.api.plan import Plan
-from layerwise_trainer.engine.agent import Agent
+from layerwise_trainer.engine.agent import Agent, Binder
 from layerwise_trainer.engine.layout import Member
+from layerwise_trainer.engine.queues import Queue
 from layerwise_trainer.workload import Workload
 
 
@@ -66,12 +68,9 @@ class LocalCluster(Cluster):
         return [getattr(self._agents[member], command)(*given) for member, given in arguments.items()]
 
 
-def _binder(device: str) -> Callable[..., Any]:
-    def bind(build: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Callable[..., Any]:
-        def run(*arrays: Any) -> Any:
-            with tf.device(device):
-                return build(*arrays)
-
-        return run
+def _binder(device: str) -> Binder:
+    def bind(opener: Callable[[], Queue], method: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Any:
+        with tf.device(device):
+            return partial(method, opener())
 
     return bind

@@ -1,14 +1,18 @@
 """A worker's own Python reads its share of each batch, and queues it for the graph that the chief runs there."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import tee
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from layerwise_trainer.engine.queues import Queue
 from layerwise_trainer.engine.schedule import Position, Schedule, divide
 from layerwise_trainer.workload import Batch, Rows, Workload
+
+_QUEUE_BYTES = 16 << 20
 
 
 class Order(NamedTuple):
@@ -46,6 +50,15 @@ def step_specs(workload: Workload, micro_batches: int) -> list[tf.TensorSpec]:
     return leaves(feed_signature(workload)) * micro_batches
 
 
+def feed_queue(name: str, worker: int, specs: Sequence[tf.TensorSpec], batch_size: int) -> Queue:
+    """A worker's queue, on the current device. Small batches queue deeper, so that their reader seldom sleeps."""
+    most_bytes = batch_size * sum(
+        (spec.shape[1:].num_elements() or _QUEUE_BYTES) * 4 for spec in specs if spec.shape.rank
+    )
+    capacity = min(max(2, _QUEUE_BYTES // most_bytes), 32)
+    return Queue.open(f"{name}-{worker}", [spec.dtype for spec in specs], capacity)
+
+
 def read_steps(workload: Workload, order: Order) -> Iterator[list[Any]]:
     """The elements of one worker's queue, without end. Validation starts over after each pass."""
     split = workload.train if order.training else workload.validation
@@ -53,20 +66,22 @@ def read_steps(workload: Workload, order: Order) -> Iterator[list[Any]]:
     schedule = Schedule(split.examples, order.batch_size)
     views = 1 if order.training else workload.views
 
-    def own_rows(position: Position) -> range:
-        return divide(schedule.rows(position), order.shares)[order.worker]
+    @cache
+    def own_part(rows: int) -> tuple[range, list[range]]:
+        own = divide(rows, order.shares)[order.worker]
+        return own, divide(len(own), [1] * order.micro_batches)
 
     def wanted(position: Position) -> Rows:
-        rows = own_rows(position) or range(1)
+        rows = own_part(schedule.rows(position))[0] or range(1)
         return Rows(position.epoch, position.offset + rows.start, position.offset + rows.stop)
 
     while True:
         one_pass = (Position(0, offset) for offset in range(0, split.examples, order.batch_size))
         positions, ahead = tee(schedule.positions(Position(*order.start)) if order.training else one_pass)
         for position, batch in zip(positions, split.read(map(wanted, ahead)), strict=True):
-            rows, element = own_rows(position), []
+            (rows, parts), element = own_part(schedule.rows(position)), []
             inputs, others = leaves(batch.inputs), leaves(batch[1:])
-            for part in divide(len(rows), [1] * order.micro_batches):
+            for part in parts:
                 start, stop = (part.start, part.stop) if part else (0, 1)
                 element += [array[start * views : stop * views] for array in inputs]
                 element += [array[start:stop] for array in others]

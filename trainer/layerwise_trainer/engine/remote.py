@@ -56,18 +56,18 @@ class TaskServer:
         self._config = tf.compat.v1.ConfigProto(device_filters=[f"/job:{role}/task:{index}"])
         self.agent = Agent(self._bind, lambda job: load_workload(TrainingJob.parse(job, "the chief's job"), folder))
 
-    def _bind(self, build: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Callable[..., Any]:
+    def _bind(self, opener: Callable[[], Queue], method: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Any:
         with tf.Graph().as_default(), tf.device(self._cpu):
             arguments = [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
-            fetch = build(*arguments)
+            fetch = method(opener(), *arguments)
             session = tf.compat.v1.Session(self._server.target, config=self._config)
-        return session.make_callable(fetch, arguments)  # type: ignore[no-any-return]
+        return session.make_callable(fetch, arguments)
 
     def serve(self) -> None:
         """Answer the chief until it has finished."""
-        receive = self._bind(lambda: _mailbox().commands.take()[0], [])
-        reply = self._bind(lambda text: _mailbox().replies.put(text), [_TEXT])
-        while (message := json.loads(receive()))[0] != FINISH:
+        receive = self._bind(lambda: _mailbox().commands, Queue.take, [])
+        reply = self._bind(lambda: _mailbox().replies, Queue.put, [_TEXT])
+        while (message := json.loads(receive()[0]))[0] != FINISH:
             reply(json.dumps(getattr(self.agent, message[0])(*message[1:])))
         self.finished = True
 

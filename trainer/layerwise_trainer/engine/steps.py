@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from layerwise_trainer.engine.feeding import step_specs
+from layerwise_trainer.engine.feeding import feed_queue, step_specs
 from layerwise_trainer.engine.layout import Layout
 from layerwise_trainer.engine.queues import Queue
 from layerwise_trainer.engine.replicas import Replicas
+from layerwise_trainer.engine.schedule import Schedule
 from layerwise_trainer.engine.stages import compile_template
 from layerwise_trainer.engine.state import State
 from layerwise_trainer.engine.template import trace_training, trace_validation
@@ -41,17 +42,17 @@ class Steps:
         self._home = layout.workers[0].cpu
         self.template = trace_training(workload, units)
 
-    def training(self, queue: str, steps_per_epoch: int) -> Callable[[int, int, float, float, int], Trained]:
+    def training(self, queue: str, schedule: Schedule) -> Callable[[int, int, float, float, int], Trained]:
         """A function of the first step, the count of steps, the rate's factor, the loss scale and its age."""
         layout, recipe = self._layout, self._workload.recipe
-        program, take = compile_template(self.template, layout), self._taker(queue)
+        program, take = compile_template(self.template, layout), self._taker(queue, schedule.batch_size)
 
         def train(numbers: tf.Tensor) -> tf.Tensor:
             def body(step: tf.Tensor, so_far: Trained) -> tuple[tf.Tensor, Trained]:
                 feeds, waits = take()
                 replicas = Replicas(program, layout, self._state, feeds, so_far.loss_scale)
                 loss = replicas.total(self.template.totals[0], self._home) + self._updates.penalty()
-                rate = tf.cast(recipe.learning_rate(step, steps_per_epoch), tf.float32) * rate_scale
+                rate = tf.cast(recipe.learning_rate(step, schedule.steps_per_epoch), tf.float32) * rate_scale
                 applied = self._updates.apply(replicas.gradients_and_changes(), rate, so_far.loss_scale)
                 scale, age = so_far.loss_scale, so_far.steps_at_scale
                 if recipe.loss_scaling:
@@ -76,10 +77,10 @@ class Steps:
 
         return call
 
-    def validation(self, queue: str) -> "Validation":
+    def validation(self, queue: str, schedule: Schedule) -> "Validation":
         metrics = self._workload.recipe.metrics()
         template = trace_validation(self._workload, self._units, metrics)
-        program, take = compile_template(template, self._layout), self._taker(queue)
+        program, take = compile_template(template, self._layout), self._taker(queue, schedule.batch_size)
 
         def validate(count: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
             def body(step: tf.Tensor, sums: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
@@ -96,14 +97,14 @@ class Steps:
 
         return Validation(metrics, _function(validate, tf.TensorSpec((), tf.int32)))
 
-    def _taker(self, queue: str) -> Callable[[], tuple[list[list[tf.Tensor]], tf.Tensor]]:
+    def _taker(self, queue: str, batch_size: int) -> Callable[[], tuple[list[list[tf.Tensor]], tf.Tensor]]:
         """A function that takes one step's element from each worker's queue, and says how long each waited."""
         specs = step_specs(self._workload, self._layout.micro_batches)
         dtypes = [spec.dtype for spec in specs]
         handles = []
         for worker in self._layout.workers:
             with tf.device(worker.cpu):
-                handles.append(Queue.open(f"{queue}-{worker.number}", dtypes).handle)
+                handles.append(feed_queue(queue, worker.number, specs, batch_size).handle)
 
         # A function of its own, or else the workers' timestamps would be put in one order across all of them.
         @tf.function(autograph=False, experimental_attributes={"_noinline": True})

@@ -128,7 +128,7 @@ class Training:
     def _train(self) -> None:
         header, pace, schedule = self._header, self._pace, self._schedule
         links = {} if self._cluster.is_one_process else measure_links(self.layout)
-        train = self._steps.training(self._feed(True, header.batch_size), schedule.steps_per_epoch)
+        train = self._steps.training(self._feed(True, header.batch_size), schedule)
         while left := self._steps_left():
             started, position = time.perf_counter(), self._position
             is_sampled = self._spec.time_layers and self._sampler.is_due() and (pace.steps > 0 or left == 1)
@@ -172,9 +172,8 @@ class Training:
         assert self._workload.validation is not None
         pieces = len(self.layout.workers) * self.layout.micro_batches
         batch_size = max(pieces, self._header.batch_size // self._workload.views)
-        return self._steps.validation(self._feed(False, batch_size)), Schedule(
-            self._workload.validation.examples, batch_size
-        )
+        schedule = Schedule(self._workload.validation.examples, batch_size)
+        return self._steps.validation(self._feed(False, batch_size), schedule), schedule
 
     def _validate(self, ends_epoch: bool) -> None:
         header, progress = self._header, self._progress
