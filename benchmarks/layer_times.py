@@ -71,9 +71,7 @@ def accuracy() -> None:
             if measured[layer.name] > 0.002 and (build is alexnet or layer.name == "slow"):
                 alone = seconds_alone(layer, number == 0)
                 ours = measured[layer.name]
-                print(
-                    f"  {layer.name:8}{ours * 1e3:8.1f} ms in training{alone * 1e3:8.1f} ms alone{ours / alone - 1:+7.0%}"
-                )
+                print(f"  {layer.name:8}{ours * 1e3:8.1f} ms, and{alone * 1e3:8.1f} ms alone{ours / alone - 1:+7.0%}")
 
 
 def cost() -> None:

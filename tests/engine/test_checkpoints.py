@@ -106,3 +106,10 @@ def test_large_weights_travel_in_blocks(tmp_path, monkeypatch):
     train(tmp_path)
     with np.load(tmp_path / "checkpoints/step-000000000006.npz") as saved:
         assert_same_weights([saved[f"weights/{n}"] for n in range(4)], fit_in_keras(job_of("small"))[0])
+
+
+def test_a_validation_that_was_cut_short_still_counts_towards_early_stopping(tmp_path):
+    job = job_of("small", epochs=9, batchSize=26, earlyStopping={"patience": 2, "minDelta": 100})
+    with pytest.raises(InterruptedRunError, match="step 1 is saved"):
+        train(tmp_path, job, is_interrupted=lambda: True)
+    assert train(tmp_path, job).epoch == 3

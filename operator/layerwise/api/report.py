@@ -73,7 +73,7 @@ class Report(Versioned):
     checkpoint_step: NonNegativeInt | None = None
     checkpoint_time: float | None = None
     sampled_steps: NonNegativeInt = 0
-    """How many steps `layers` and `tasks` are means of."""
+    """How many recent samples `layers` and `tasks` are means of. A sample of very short steps covers several."""
     local_cores: float | None = Field(default=None, gt=0)
     """Set when all tasks ran in one process, on this many cores. Their busy times then add up, and none waits for a
     network."""

@@ -17,6 +17,8 @@ from layerwise_trainer.timing.attribution import KEPT_SAMPLES, Credit, Sample, c
 
 # Time between samples, as a multiple of what the last one cost.
 _SPACING = 100
+SAMPLE_SECONDS = 0.02
+"""Steps shorter than this are sampled several at a time, since the first after a pause finds cold caches."""
 
 
 class Sampler:
@@ -35,8 +37,8 @@ class Sampler:
         return time.perf_counter() >= self._due_at
 
     @contextmanager
-    def sampling(self, usual_step_seconds: float | None) -> Iterator[None]:
-        """Profile the one step that runs inside. A sample from before the usual time is known serves until the next."""
+    def sampling(self, steps: int, usual_step_seconds: float | None) -> Iterator[None]:
+        """Profile the steps that run inside. A sample from before their usual time is known serves until the next."""
         profiled = self._cluster.peers[:1] if self._cluster.is_one_process else self._cluster.peers
         started = time.perf_counter()
         self._cluster.tell("start_profile", profiled)
@@ -47,8 +49,9 @@ class Sampler:
             if self._cluster.is_one_process:  # a process has one profiler, which would stay taken
                 self._cluster.tell("stop_profile", profiled)
             raise
-        step_seconds = time.perf_counter() - stepping
+        stepped = time.perf_counter() - stepping
         samples = [credit(times, self._graph) for times in self._cluster.tell("stop_profile", profiled)]
+        samples = [{key: seconds / steps for key, seconds in sample.items()} for sample in samples]
         by_member = (
             self._apportion(samples[0]) if self._cluster.is_one_process else dict(zip(profiled, samples, strict=True))
         )
@@ -59,7 +62,7 @@ class Sampler:
         self._count = len(kept)
         self._is_provisional = usual_step_seconds is None
         now = time.perf_counter()
-        cost = now - started - min(step_seconds, usual_step_seconds or step_seconds)
+        cost = now - started - min(stepped, steps * (usual_step_seconds or stepped))
         self._due_at = now + (0 if self._is_provisional else cost * _SPACING)
 
     def _apportion(self, sample: Sample) -> Mapping[Member, Sample]:

@@ -20,7 +20,7 @@ from layerwise_trainer.engine.feeding import Order
 from layerwise_trainer.engine.layout import lay_out
 from layerwise_trainer.engine.links import measure_links
 from layerwise_trainer.engine.pace import Pace
-from layerwise_trainer.engine.sampling import Sampler
+from layerwise_trainer.engine.sampling import SAMPLE_SECONDS, Sampler
 from layerwise_trainer.engine.schedule import Position, Schedule
 from layerwise_trainer.engine.state import State, download, weight_key
 from layerwise_trainer.engine.steps import Steps, Validation
@@ -104,6 +104,8 @@ class Training:
         while not all(self._cluster.tell("is_open", self.layout.workers)):
             self._stop_if_asked()
         self._cluster.raise_problem()
+        if self._workload.validation and header.offset == 0 and len(header.validations) < header.epoch:
+            self._validate(ends_epoch=True)  # the last run was stopped in the middle of this
         if self._steps_left():
             self._train()
         if self._validated_step != header.step:
@@ -132,9 +134,15 @@ class Training:
         while left := self._steps_left():
             started, position = time.perf_counter(), self._position
             is_sampled = self._spec.time_layers and self._sampler.is_due() and (pace.steps > 0 or left == 1)
-            most = 1 if is_sampled else pace.steps_per_call(self._spec.checkpoint_every_seconds)
+            most = pace.steps_per_call(
+                min(self._spec.checkpoint_every_seconds, SAMPLE_SECONDS if is_sampled else math.inf)
+            )
             count = min(most, left, schedule.steps_left_in_epoch(position))
-            with self._sampler.sampling(pace.step_seconds if pace.is_warm else None) if is_sampled else nullcontext():
+            with (
+                self._sampler.sampling(count, pace.step_seconds if pace.is_warm else None)
+                if is_sampled
+                else nullcontext()
+            ):
                 done = train(header.step, count, self._verdict.rate_scale, header.loss_scale, header.steps_at_scale)
             if not math.isfinite(done.loss_sum):
                 raise DivergedError(
