@@ -46,7 +46,7 @@ def read_objects(path: Path) -> list[dict[str, Any]]:
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {_describe(error)}") from None
+        raise InputError(f"{path} is not valid YAML: {_describe(error, content)}") from None
     objects: list[Any] = []
     for document in documents:
         is_list = isinstance(document, dict) and str(document.get("kind")).endswith("List")
@@ -66,7 +66,10 @@ def read_job(path: Path) -> TrainingJob:
     return TrainingJob.parse(jobs[0], str(path))
 
 
-def _describe(error: yaml.YAMLError) -> str:
+def _describe(error: yaml.YAMLError, content: bytes) -> str:
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        return f"line {error.problem_mark.line + 1}: {error.problem}"
+        number = error.problem_mark.line
+        # Quoting shows tabs and no-break spaces, which are the usual causes. The line before may be the one at fault.
+        near = b"\n".join(content.splitlines()[max(0, number - 1) : number + 1]).decode(errors="replace")
+        return f"line {number + 1}: {error.problem}, near {near[-120:]!r}"
     return " ".join(str(error).split())
