@@ -4,6 +4,7 @@ from layerwise.api.errors import InputError
 from layerwise.api.graph import Edge
 from layerwise.planner import NoFitError, make_plan, provisional_plan
 from layerwise.planner.nodes import local_node
+from layerwise.planner.planning import pose
 from tests.planner.builders import (
     chain,
     dense,
@@ -291,3 +292,10 @@ def test_the_plan_says_when_the_workers_asked_for_only_slow_the_job():
 def test_a_gpu_worker_keeps_cores_to_read_its_data_and_leaves_the_other_gpus_theirs():
     plan = make_plan(job(64, 1, 0), stored_graph("resnet50"), [node(cores=24, gpu="L4", gpus=4)])
     assert plan.tasks_of("worker")[0].cores == 6
+
+
+def test_nodes_with_all_the_room_that_the_job_could_use_are_one_kind():
+    cluster = [each.minus({"cpu": index}) for index, each in enumerate(nodes(64, cores=64, memory="256Gi"))]
+    small = job(64, role(2, resources={"requests": {"cpu": 1}}), 0)
+    assert len(pose(small, stored_graph("cnn"), cluster).cluster.kinds) == 1
+    assert len(pose(job(64, 2, 0), stored_graph("cnn"), cluster).cluster.kinds) == 64

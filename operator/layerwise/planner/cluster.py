@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 from layerwise.api.base import Role
 from layerwise.api.errors import InputError
-from layerwise.api.figures import MIB, counted, show_memory
+from layerwise.api.figures import counted, show_memory
 from layerwise.api.plan import MeasuredNode
 from layerwise.planner.demands import ROLE_FIELDS, Demand
 from layerwise.planner.devices import GpuPool, is_gpu_resource
+from layerwise.planner.footprint import GPU_LIBRARY_BYTES
 from layerwise.planner.nodes import Node
 
-PROCESS_BYTES = 900 * MIB
-GPU_LIBRARY_BYTES = 2048 * MIB
 CHIEF_CORES = 0.1
 _FEWEST_CORES = 0.1
 _ASSUMED_LINK_MBPS = 5000.0
@@ -38,16 +37,14 @@ class Kind:
     """Nodes that the job cannot tell apart."""
 
     nodes: list[Node]
+    like: Node
+    """The one with the least memory, whose figures stand for all."""
     devices: Mapping[Role, Sequence[GpuPool | None]]
     barred: frozenset[Role]
     """Roles that may only come along with a GPU task of the job, since the nodes are tainted for GPU pods."""
     slowness: float
     link_mbps: float
     fitting: dict[tuple[Claim, ...], bool] = field(default_factory=dict)
-
-    @property
-    def like(self) -> Node:
-        return self.nodes[0]
 
 
 class Seat(NamedTuple):
@@ -88,21 +85,33 @@ class Team(NamedTuple):
         return len(on_gpus) + len({seat.site for seat in self.workers} - set(on_gpus))
 
 
+class Ample(NamedTuple):
+    """Beyond these amounts, more room on a node makes no difference to the job."""
+
+    cores: float
+    memory_bytes: float
+    nodes: int
+
+
+_NEVER_AMPLE = Ample(math.inf, 2.0**62, 0)
+
+
 class Cluster:
     def __init__(
         self,
         nodes: Sequence[Node],
         demands: Mapping[Role, Demand],
         measured: Mapping[str, MeasuredNode],
-        chief_bytes: float,
+        fixed_bytes: Mapping[Role, float],
+        ample: Ample = _NEVER_AMPLE,
     ) -> None:
         self.stacked: Collection[Role] = ()
         """The roles that may put a CPU task on a node that has another of theirs, though it adds no hardware."""
-        self.nodes, self.demands, self.measured, self.chief_bytes = nodes, demands, measured, chief_bytes
-        self.kinds = self._sort_into_kinds()
+        self.nodes, self.demands, self.measured, self.fixed_bytes = nodes, demands, measured, fixed_bytes
+        self.kinds = self._sort_into_kinds(ample)
 
-    def _sort_into_kinds(self) -> list[Kind]:
-        kinds: dict[object, Kind] = {}
+    def _sort_into_kinds(self, ample: Ample) -> list[Kind]:
+        kinds: dict[tuple[object, object], Kind] = {}
         # Roles mostly have the same rules, and checking a thousand nodes against them takes longer than a small search.
         rules = [demand.rules for demand in self.demands.values()]
         firsts = [rules.index(rule) for rule in rules]
@@ -112,27 +121,36 @@ class Cluster:
             if not any(welcome):
                 continue
             measured = self.measured.get(node.name, _UNMEASURED)
-            key = (welcome, node.hardware, measured.slowness, measured.link_mbps)
-            if key in kinds:
-                kinds[key].nodes.append(node)
+            cores, memory = node.free["cpu"], node.free["memory"]
+            # Machines of one type report slightly different amounts of memory.
+            room = min(cores, ample.cores), min(memory, ample.memory_bytes) // 2**24
+            key = (welcome, node.hardware, measured.slowness, measured.link_mbps), room
+            if kind := kinds.get(key):
+                kind.nodes.append(node)
+                kind.like = node if memory < kind.like.free["memory"] else kind.like
                 continue
             by_rule = dict(zip(distinct, welcome, strict=True))
             roles = [role for role, first in zip(self.demands, firsts, strict=True) if by_rule[first]]
             kinds[key] = self.kind_of(node, roles)
-        return list(kinds.values())
+        # Where enough nodes have all the room that the job could use, fuller ones of the same hardware add nothing.
+        plenty = ample.cores, ample.memory_bytes // 2**24
+        enough = {
+            hardware for (hardware, room), kind in kinds.items() if room == plenty and len(kind.nodes) >= ample.nodes
+        }
+        return [kind for (hardware, room), kind in kinds.items() if room == plenty or hardware not in enough]
 
     def kind_of(self, node: Node, roles: Sequence[Role] = ()) -> Kind:
         measured = self.measured.get(node.name, _UNMEASURED)
         devices = {role: self.demands[role].devices(node) if role in roles else [] for role in self.demands}
         barred = frozenset(role for role in roles if self.demands[role].barring_gpu_taints(node))
         link_mbps = measured.link_mbps or node.link_mbps or _ASSUMED_LINK_MBPS
-        return Kind([node], devices, barred, measured.slowness, link_mbps)
+        return Kind([node], node, devices, barred, measured.slowness, link_mbps)
 
     def needs(self, claim: Claim) -> dict[str, float]:
         """The least that a task reserves."""
         demand = self.demands[claim.role]
-        needs = {"cpu": _FEWEST_CORES, "memory": self.chief_bytes if claim.role == "chief" else PROCESS_BYTES}
-        needs |= {claim.gpu.resource: 1.0, "memory": PROCESS_BYTES + GPU_LIBRARY_BYTES} if claim.gpu else {}
+        needs = {"cpu": _FEWEST_CORES, "memory": self.fixed_bytes[claim.role] + GPU_LIBRARY_BYTES * bool(claim.gpu)}
+        needs |= {claim.gpu.resource: 1.0} if claim.gpu else {}
         needs |= demand.requests
         return {key: needs.get(key, 0) + demand.extras.get(key, 0) for key in (*needs, *demand.extras)}
 

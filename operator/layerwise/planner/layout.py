@@ -9,8 +9,9 @@ from typing import NamedTuple
 from layerwise.api.base import Role
 from layerwise.api.figures import MIB
 from layerwise.api.graph import LayerGraph
-from layerwise.planner.cluster import CHIEF_CORES, GPU_LIBRARY_BYTES, PROCESS_BYTES, Cluster, Kind, Seat, Team
+from layerwise.planner.cluster import CHIEF_CORES, Cluster, Kind, Seat, Team
 from layerwise.planner.devices import GpuPool
+from layerwise.planner.footprint import GPU_CONTEXT_BYTES, GPU_LIBRARY_BYTES, GPU_STAGED_SHARE
 
 # These rates are fitted to CPU runs (benchmarks/plan_accuracy.py). Those for GPUs are estimates.
 _CPU_OPERATION_SECONDS = 6e-6
@@ -25,12 +26,8 @@ _GPU_SHARE_OF_BANDWIDTH = 0.75
 _PCIE_SECONDS_PER_BYTE = 1 / 10e9
 _TIME_SLICE_SHARE = 0.8
 _GPU_TASK_CORES = 8.0
-_GPU_CONTEXT_BYTES = 700 * MIB
-_GPU_STAGED_SHARE = 0.25
-"""How much of what a GPU holds also passes through its task's host memory."""
 _CROSS_ZONE_MBPS = 5000.0
 _GPU_PRICE = 2.0
-_MOST_EXPORT_BYTES = 2048 * MIB
 
 
 class Rates(NamedTuple):
@@ -107,16 +104,10 @@ class Layout:
     """Set for a local run, whose tasks all draw on the same cores."""
 
 
-def host_memory(role: Role, gpu: GpuPool | None, graph: LayerGraph) -> tuple[float, float]:
+def host_memory(cluster: Cluster, role: Role, gpu: GpuPool | None) -> tuple[float, float]:
     """A task's fixed bytes on its node, and the share of its weights and activations that comes on top."""
-    fixed = PROCESS_BYTES + (graph.data_memory_bytes if role == "worker" else 0)
-    return (fixed + GPU_LIBRARY_BYTES, _GPU_STAGED_SHARE) if gpu else (fixed, 1.0)
-
-
-def chief_memory(graph: LayerGraph) -> float:
-    """Checkpoints pass through the chief one weight at a time, but Keras builds `model.keras` in memory if it can."""
-    sizes = [layer.weight_bytes for layer in graph.layers]
-    return PROCESS_BYTES + graph.data_memory_bytes + 3 * max(sizes) + min(sum(sizes), _MOST_EXPORT_BYTES)
+    fixed = cluster.fixed_bytes[role]
+    return (fixed + GPU_LIBRARY_BYTES, GPU_STAGED_SHARE) if gpu else (fixed, 1.0)
 
 
 class _Task(NamedTuple):
@@ -145,7 +136,7 @@ def lay_out(
             members = [
                 _member(task, usable, tasks, graph, spans_zones) for task, (_, usable) in zip(tasks, cores, strict=True)
             ]
-            budgets = _budgets(cluster, graph, tasks)
+            budgets = _budgets(cluster, tasks)
             own = [tuple(budget for budget, users in budgets if task in users) for task in tasks]
             rest = [budget for budget, _ in budgets if not budget.worker_held]
             known[key] = list(zip((requested for requested, _ in cores), members, own, strict=True)), rest
@@ -168,7 +159,7 @@ def lay_out(
 
 def _share_cores(cluster: Cluster, tasks: list[_Task], most: Mapping[Role, float]) -> list[tuple[float, float]]:
     """For each task on one node, the cores to request and those that it can count on."""
-    node = tasks[0].seat.node
+    node = tasks[0].seat.kind.like
     if node.is_local:
         roles = Counter(task.role for task in tasks)
         return [(CHIEF_CORES if task.role == "chief" else node.cores / roles[task.role],) * 2 for task in tasks]
@@ -214,15 +205,13 @@ def _member(task: _Task, cores: float, tasks: list[_Task], graph: LayerGraph, sp
     )
 
 
-def _budgets(cluster: Cluster, graph: LayerGraph, tasks: list[_Task]) -> list[tuple[Budget, list[_Task]]]:
+def _budgets(cluster: Cluster, tasks: list[_Task]) -> list[tuple[Budget, list[_Task]]]:
     """Every limit on the memory of one node's tasks, with the tasks that it limits."""
-    node = tasks[0].seat.node
+    node = tasks[0].seat.kind.like
 
     def host(what: str, capacity: float, users: list[_Task]) -> tuple[Budget, list[_Task]]:
-        needs = {task: host_memory(task.role, task.seat.gpu, graph) for task in users if task.role != "chief"}
-        fixed = sum(need[0] for need in needs.values()) + cluster.chief_bytes * (len(users) - len(needs))
-        if node.is_local:
-            fixed = PROCESS_BYTES + graph.data_memory_bytes
+        needs = {task: host_memory(cluster, task.role, task.seat.gpu) for task in users}
+        fixed = cluster.fixed_bytes["worker"] if node.is_local else sum(need[0] for need in needs.values())
         workers = [share for task, (_, share) in needs.items() if task.role == "worker"]
         servers = tuple((task.number, share) for task, (_, share) in needs.items() if task.role == "ps")
         return Budget(what, capacity, fixed, sum(workers), len(workers), servers), users
@@ -238,6 +227,6 @@ def _budgets(cluster: Cluster, graph: LayerGraph, tasks: list[_Task]) -> list[tu
             budgets.append(host("memory within its template's limit", demand.limits["memory"], [task]))
         if gpu := task.seat.gpu:
             servers = ((task.number, 1.0),) if task.role == "ps" else ()
-            on_gpu = Budget("GPU memory", gpu.memory_mib * MIB, _GPU_CONTEXT_BYTES, float(not servers), 0, servers)
+            on_gpu = Budget("GPU memory", gpu.memory_mib * MIB, GPU_CONTEXT_BYTES, float(not servers), 0, servers)
             budgets.append((on_gpu, [task]))
     return budgets

@@ -72,7 +72,7 @@ def _work(layer: Layer, graph: LayerGraph) -> list[float]:
 
 def _kept_bytes(layer: Layer) -> float:
     """A plain layer's few operations reuse one buffer. One of many, such as attention, keeps about half of theirs."""
-    return 1.25 * layer.output_bytes + 0.5 * max(0, layer.activation_bytes - 4 * layer.output_bytes)
+    return 1.5 * layer.output_bytes + 0.5 * max(0, layer.activation_bytes - 4 * layer.output_bytes)
 
 
 @dataclass(frozen=True)
@@ -148,7 +148,7 @@ class Model:
             summing[:, FIRST_GRADIENTS] = dense * earliness
             summing[:, SPARSE] = np.where(trainable > 0, looked_up, 0)
         all_reduce[:, TABLES] = np.where(looked_up > 0, trainable + self.work[:, UPDATE, PASS_BYTES], 0)
-        all_reduce[:, HELD] = state + dense * _GRADIENT_COPIES
+        all_reduce[:, HELD] = state + dense * (_GRADIENT_COPIES + 1)  # and once more as it arrives from the others
         pulling[:, HELD] = (weights + dense) * _GRADIENT_COPIES
         serving[:, HELD] = hosting[:, HELD] = state + dense * _GRADIENT_COPIES
         serving[:, PULLED], serving[:, FIRST_PULLED] = weights, weights * earliness

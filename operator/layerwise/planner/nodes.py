@@ -64,9 +64,10 @@ class Node:
 
     @cached_property
     def hardware(self) -> str:
-        """Equal for nodes that offer the same. Text, since that keeps its hash."""
-        free = {key: amount for key, amount in self.free.items() if not key.startswith(("ephemeral", "attachable"))}
-        free |= {"memory": free.get("memory", 0) // 2**24, "pods": min(free.get("pods", 16), 16)}
+        """Equal for nodes that offer the same but for free cores and memory. Text, since that keeps its hash."""
+        ignored = "cpu", "memory", "ephemeral-storage", "attachable-volumes"
+        free = {key: amount for key, amount in self.free.items() if not key.startswith(ignored)}
+        free["pods"] = min(free.get("pods", 16), 16)
         rates = self.core_gflops, self.core_gb_per_second, self.link_mbps
         return repr((sorted(free.items()), rates, self.zone, self.gpus, self.taints))
 

@@ -1,5 +1,6 @@
 """From a job, its graph and the nodes to a Plan."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -12,17 +13,19 @@ from layerwise.api.job import TrainingJob
 from layerwise.api.placement import PlacementSpec
 from layerwise.api.plan import Plan, Task
 from layerwise.planner.choices import MODES, Codes, code_of, read_choices
-from layerwise.planner.cluster import Cluster, Kind, NoFitError, Seat, Team
+from layerwise.planner.cluster import CHIEF_CORES, Ample, Cluster, Kind, NoFitError, Seat, Team
 from layerwise.planner.demands import Demand, read_demands
 from layerwise.planner.devices import is_gpu_resource
 from layerwise.planner.explain import explain_miss
-from layerwise.planner.layout import Layout, chief_memory, lay_out
+from layerwise.planner.footprint import ample_bytes, fixed_bytes
+from layerwise.planner.layout import Layout, lay_out
 from layerwise.planner.loads import Model
 from layerwise.planner.nodes import Node, read_node
 from layerwise.planner.outcome import Outcome
 from layerwise.planner.problem import Problem
 from layerwise.planner.profile import NO_LESSONS, Lessons, Profile, check_profile, learn
 from layerwise.planner.search import Candidate, Search
+from layerwise.planner.teams import Counts
 from layerwise.planner.writing import write_plan
 
 _MOST_CHOSEN_TASKS = 64
@@ -67,7 +70,12 @@ def provisional_plan(job: TrainingJob, graph: LayerGraph) -> Plan:
     """Tasks without nodes, whose Pending pods make an autoscaler act. Counts left open are the smallest possible."""
     problem = pose(job, graph, [])
     tasks = [
-        Task(role="chief", index=0, node="chief", cores=problem.cluster.demands["chief"].requests.get("cpu") or 0.1)
+        Task(
+            role="chief",
+            index=0,
+            node="chief",
+            cores=problem.cluster.demands["chief"].requests.get("cpu") or CHIEF_CORES,
+        )
     ]
     for role, counts in problem.counts.items():
         requests = problem.cluster.demands[role].requests
@@ -122,12 +130,23 @@ def pose(
     whole = any(layer.batch_statistics for layer in graph.layers)
     micro_batches = (placement.micro_batches,) if placement.micro_batches else (1,) if whole else _MICRO_BATCHES
     lessons = _lessons(job, graph, nodes, profile)
-    cluster = Cluster(nodes, demands, lessons.nodes, chief_memory(graph))
+    cluster = Cluster(nodes, demands, lessons.nodes, fixed_bytes(graph), _ample(graph, batch, demands, counts))
     devices = min(workers, cluster.worker_devices()) if workers and spread else 0
     # Only single tasks have been fitted so far, and stacking does not bear on those.
     apart: dict[Role, int] = {"worker": max(1, devices), "ps": 1}
     cluster.stacked = {role for role, allowed in counts.items() if allowed.start > apart[role]}
     return Problem(Model(graph, choices, lessons.factors), cluster, batch, counts, micro_batches, devices)
+
+
+def _ample(graph: LayerGraph, batch: int, demands: Mapping[Role, Demand], counts: Counts) -> Ample:
+    most: dict[Role, int] = {"chief": 1, **{role: allowed[-1] for role, allowed in counts.items()}}
+    cores = memory = 0.0
+    for role, count in most.items():
+        requests, extras = demands[role].requests, demands[role].extras
+        if count:
+            cores += count * ((requests.get("cpu") or (1 if role == "chief" else math.inf)) + extras.get("cpu", 0) + 1)
+            memory += count * (requests.get("memory", 0) + extras.get("memory", 0))
+    return Ample(cores, memory + ample_bytes(graph, batch, sum(most.values())), sum(most.values()))
 
 
 def _with_room_for(tasks: Sequence[Task], nodes: Sequence[Node]) -> list[Node]:
@@ -239,6 +258,6 @@ def _replay(
         if (server := placed[layer.name].server) is not None:
             codes[unit] = code_of(MODES.index(placed[layer.name].mode), server)
     shares = [task.batch_share for task in plan.tasks_of("worker")]
-    cluster = Cluster(_with_room_for(tasks, list(used.values())), demands, lessons.nodes, chief_memory(graph))
+    cluster = Cluster(_with_room_for(tasks, list(used.values())), demands, lessons.nodes, fixed_bytes(graph))
     problem = Problem(Model(graph, choices, lessons.factors), cluster, sum(shares), {}, (plan.micro_batches,))
     return Outcome(problem, problem.scorer(_bound_layout(problem, tasks), plan.micro_batches), codes, shares)

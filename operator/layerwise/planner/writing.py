@@ -40,14 +40,14 @@ def _tasks(outcome: Outcome) -> list[Task]:
     held = holdings(outcome.loads, problem.batch, len(outcome.shares))
 
     def task(role: Role, index: int, seat: Seat, holding: float, busy: float = 0, share: int = 0) -> Task:
-        fixed, on_host = host_memory(role, seat.gpu, problem.model.graph)
+        fixed, on_host = host_memory(problem.cluster, role, seat.gpu)
         memory = fixed + holding * on_host + share * problem.model.input_bytes * BATCHES_IN_FLIGHT
         return Task(
             role=role,
             index=index,
             node=seat.node.name,
             cores=layout.cores[role][index],
-            memory_bytes=int(problem.cluster.chief_bytes if role == "chief" else memory),
+            memory_bytes=int(memory),
             gpu=TaskGpu(resource=seat.gpu.resource, model=seat.gpu.model) if seat.gpu else None,
             node_labels=seat.node.steering_labels(with_gpu=seat.gpu is not None, for_chief=role == "chief"),
             tolerations=sorted({taint.key for taint in seat.node.taints if is_gpu_taint(taint)}),
