@@ -110,7 +110,7 @@ class ControlPlane(Cluster):
     def start_scheduler(self) -> None:
         self.spawn("kube-scheduler", f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0")
 
-    def start_controllers(self, names: Sequence[str] = CONTROLLERS) -> None:
+    def start_controllers(self, names: Sequence[str] = CONTROLLERS, *flags: str) -> None:
         self.spawn(
             "kube-controller-manager",
             f"--kubeconfig={self.kubeconfig}",
@@ -120,6 +120,7 @@ class ControlPlane(Cluster):
             "--feature-gates=WatchListClient=false",  # this etcd is too old to serve it
             "--leader-elect=false",
             "--secure-port=0",
+            *flags,
         )
 
     def add_node(

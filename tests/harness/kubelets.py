@@ -10,6 +10,7 @@ import os
 import resource
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -19,7 +20,9 @@ from tests.harness.processes import background, wait_for
 from tests.harness.tools import tool
 
 HUB = "10.200.0.1"
-NODES = (1, 2, 3)
+NODES = (1, 2, 3, 4)
+# The last node has this taint, so that a test can cut its link and disturb no other.
+SPARE = "layerwise.dev/test-spare"
 VOLUMES = 16
 PACKAGES = Path("/usr/local/lib/python3.11/dist-packages")
 CGROUPS = ("cpu", "cpuacct", "cpuset", "memory", "devices", "freezer", "blkio", "pids", "systemd")
@@ -35,6 +38,11 @@ def _pod_route(node: int) -> str:
 
 def _ip(*commands: str) -> None:
     subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
+
+
+def cut_link(node_name: str) -> None:
+    """For a command that runs in this cluster: the node goes silent, and its pods run on."""
+    _ip(f"link set {node_name} down")
 
 
 @contextmanager
@@ -92,6 +100,8 @@ def _configure_node(plane: ControlPlane, node: int, folder: Path, runtime_spec: 
         "evictionHard": {"memory.available": "0%", "nodefs.available": "0%", "imagefs.available": "0%"},
         "localStorageCapacityIsolation": False,
         "volumePluginDir": "/var/lib/kubelet/volume-plugins",
+        "nodeLeaseDurationSeconds": 12,
+        "registerWithTaints": [{"key": SPARE, "effect": "NoSchedule"}] if node == NODES[-1] else [],
     }
     proxy = {
         "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
@@ -136,7 +146,7 @@ def _configure_node(plane: ControlPlane, node: int, folder: Path, runtime_spec: 
 
 
 @contextmanager
-def _node(plane: ControlPlane, node: int, images: Sequence[Path], runtime_spec: str) -> Iterator[None]:
+def _node(plane: ControlPlane, node: int, images: Path, runtime_spec: str) -> Iterator[None]:
     name = f"node-{node}"
     folder = plane.folder / name
     _configure_node(plane, node, folder, runtime_spec)
@@ -146,7 +156,7 @@ def _node(plane: ControlPlane, node: int, images: Sequence[Path], runtime_spec: 
             "NODE_IP": _address(node),
             "NODE_CGROUPS": " ".join(map(str, cgroups)),
         }
-        command = [Path(__file__).with_name("node.sh"), node, folder, *images]
+        command = [Path(__file__).with_name("node.sh"), node, folder, images / "containerd"]
         with background(command, folder / "node.log", env) as process:
             wait_for((folder / "isolated").exists, f"{name}'s namespaces")
             _ip(
@@ -181,11 +191,12 @@ def _add_volumes(plane: ControlPlane) -> None:
 
 def _nodes_are_ready(plane: ControlPlane) -> bool:
     nodes = plane.request("GET", "/api/v1/nodes")["items"]
-    return sum(not node["spec"].get("taints") for node in nodes) == len(NODES)
+    taints = {taint["key"] for node in nodes for taint in node["spec"].get("taints", [])}
+    return len(nodes) == len(NODES) and taints == {SPARE}
 
 
 @contextmanager
-def cluster(images: Sequence[Path], shared_packages: Sequence[Path]) -> Iterator[ControlPlane]:
+def cluster(images: Path, shared_packages: Sequence[Path]) -> Iterator[ControlPlane]:
     _ip("link set lo up", "link add br0 type bridge", f"address add {HUB}/24 dev br0", "link set br0 up")
     flags = ["--kubelet-preferred-address-types=InternalIP"]
     with control_plane(crd=False, address=HUB, flags=flags) as plane, ExitStack() as nodes:
@@ -193,11 +204,11 @@ def cluster(images: Sequence[Path], shared_packages: Sequence[Path]) -> Iterator
         for node in NODES:
             nodes.enter_context(_node(plane, node, images, runtime_spec))
         plane.start_scheduler()
-        plane.start_controllers(["*"])
+        plane.start_controllers(["*"], "--node-monitor-grace-period=20s")
         _start_dns(plane)
         _add_volumes(plane)
         try:
-            wait_for(lambda: _nodes_are_ready(plane), "the nodes", 600, every=1)
+            wait_for(lambda: _nodes_are_ready(plane), "the nodes", 180, every=1)
         except TimeoutError:
             subprocess.run(["tail", *plane.folder.glob("node-1/*.log")])
             raise
@@ -206,7 +217,7 @@ def cluster(images: Sequence[Path], shared_packages: Sequence[Path]) -> Iterator
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=Path, required=True, help="a folder of archives from images.sh")
+    parser.add_argument("--images", type=Path, required=True, help="the folder that images.sh filled")
     parser.add_argument("--share", type=Path, action="append", default=[], help="a Python package for all containers")
     parser.add_argument("command", nargs="+")
     arguments = parser.parse_args()
@@ -215,7 +226,9 @@ def main() -> None:
             tool(program)  # there is no network inside
         isolate = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
         os.execvp(isolate[0], [*isolate, *sys.orig_argv])
-    with cluster(sorted(arguments.images.resolve().glob("*.tar")), arguments.share) as plane:
+    images = arguments.images.resolve()
+    tempfile.tempdir = str(images / "tmp")  # hard links need one file system
+    with cluster(images, arguments.share) as plane:
         sys.exit(subprocess.run(arguments.command, env=plane.env).returncode)
 
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # One Kubernetes node in namespaces of its own. kubelets.py writes its configuration into FOLDER and links it up.
-#   node.sh NUMBER FOLDER IMAGE.tar...
+#   node.sh NUMBER FOLDER CONTAINERD_ROOT
 set -euo pipefail
 number=$1 folder=$2
 read -ra cgroups <<<"$NODE_CGROUPS"
@@ -13,6 +13,9 @@ fi
 
 hostname "node-$number"
 mkdir "$folder"/{lib,log,sysctl}
+cp --archive --link "$3" "$folder/lib/containerd"
+# Layers never change, but each node needs databases of its own.
+(cd "$3" && cp --parents --remove-destination ./*/*.db "$folder/lib/containerd")
 mount -t tmpfs tmpfs /run
 mount --bind "$folder/lib" /var/lib
 mount --bind "$folder/log" /var/log
@@ -43,7 +46,6 @@ echo 1 >/proc/sys/net/ipv4/ip_forward
 
 containerd --config "$folder/containerd.toml" &>"$folder/containerd.log" &
 until ctr version &>/dev/null; do sleep 0.1; done
-for image in "${@:3}"; do ctr --namespace k8s.io images import "$image"; done
 kubelet --config "$folder/kubelet.json" --kubeconfig "$KUBECONFIG" --node-ip "$NODE_IP" &>"$folder/kubelet.log" &
 kube-proxy --config "$folder/kube-proxy.json" &>"$folder/kube-proxy.log" &
 wait

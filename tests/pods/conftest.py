@@ -9,6 +9,8 @@ from tests.harness.cluster import Cluster
 from tests.metrics.prometheus import prometheus
 from tests.pods.jobs import PATIENCE_SECONDS, REGISTRY, ROOT, Space
 
+# At their defaults these only make the tests wait.
+_TIMING = ("backoffSeconds=1", "statusSeconds=1", "nodeLostSeconds=5")
 _SPACES = []
 
 
@@ -17,8 +19,7 @@ class Release(Space):
 
     def install(self, *flags):
         chart = ROOT / "charts/layerwise"
-        # The pauses between retries and between updates of the status only make tests wait.
-        values = f"registry={REGISTRY},operator.timing.backoffSeconds=1,operator.timing.statusSeconds=1"
+        values = ",".join([f"registry={REGISTRY}", *(f"operator.timing.{setting}" for setting in _TIMING)])
         self.cluster.helm("upgrade", "--install", "layerwise", chart, "-n", self.name, "--set", values, *flags)
         self.kubectl("rollout", "status", "deployment/layerwise", f"--timeout={PATIENCE_SECONDS}s")
 

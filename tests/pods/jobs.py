@@ -82,7 +82,8 @@ class Space:
 
     def describe(self):
         """What to read when a test fails."""
-        parts = [self.kubectl("get", "pods,events", "-o", "wide")]
+        events = ["events", "--field-selector=type=Warning"]
+        parts = [self.kubectl("get", "pods", "-o", "wide"), self.kubectl("get", *events)]
         for pod in self.get("pods")["items"]:
             name = pod["metadata"]["name"]
             parts.append(f"--- {name}\n{self.log(name, '--tail=30')}")
@@ -141,8 +142,9 @@ class Job:
     def comes_to_rest(self):
         """The tasks whose pods remain once none runs."""
 
-        def ended():
-            return all(pod["status"]["phase"] in ("Succeeded", "Failed") for pod in self.pods().values())
+        def has_ended(pod):
+            return pod["status"]["phase"] in ("Succeeded", "Failed") and "deletionTimestamp" not in pod["metadata"]
 
-        wait_for(ended, f"{self.name}'s pods to end", PATIENCE_SECONDS, every=1)
+        what = f"{self.name}'s pods to end"
+        wait_for(lambda: all(map(has_ended, self.pods().values())), what, PATIENCE_SECONDS, every=1)
         return set(self.pods())

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.harness.kubelets import SPARE, cut_link
 from tests.pods.jobs import TRAINER_IMAGE, container, template
 
 pytestmark = pytest.mark.pods
@@ -46,7 +47,26 @@ SPECS = {
 @pytest.fixture(scope="module")
 def jobs(new_space):
     space = new_space()
-    return {name: space.start(name, spec) for name, spec in SPECS.items()}
+    jobs = {name: space.start(name, spec) for name, spec in SPECS.items()}
+    for node in space.get("nodes")["items"]:
+        if any(taint["key"] == SPARE for taint in node["spec"].get("taints", [])):
+            jobs["stranded"] = strand(space, node["metadata"]["name"])
+    return jobs
+
+
+def strand(space, node):
+    """A running job whose node has just gone silent. Kubernetes takes a while to notice, so this comes first."""
+    there = {
+        "weight": 100,
+        "preference": {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]},
+    }
+    affinity = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [there]}}
+    pod = template(UNTIL_TOLD, affinity=affinity, tolerations=[{"key": SPARE, "operator": "Exists"}])
+    job = space.start("stranded", program(pod, runPolicy={"backoffLimit": 0}))
+    job.reaches("Running")
+    assert job.pods()["chief-0"]["spec"]["nodeName"] == node
+    cut_link(node)
+    return job
 
 
 def test_the_job_ends_with_its_chief_whose_log_is_kept(jobs):
@@ -113,3 +133,12 @@ def test_a_program_runs_as_root_where_the_namespace_allows_it(new_space):
     job = new_space("baseline").start("root", program({"spec": {"containers": [root]}}))
     job.reaches("Succeeded")
     assert job.log() == "0\n"
+
+
+def test_a_job_whose_node_is_lost_moves_and_spends_no_retry(jobs):
+    if "stranded" not in jobs:
+        pytest.skip("only the cluster of tests/pods/run has a node to lose")
+    job = jobs["stranded"]
+    status = job.until(lambda status: status["restarts"] == 1 and status["state"] == "Running", "a new pod")
+    assert (status["retries"], status["lastFailure"]["reason"]) == (0, "NodeLost")
+    assert job.pods()["chief-0"]["spec"]["nodeName"] != status["lastFailure"]["node"]

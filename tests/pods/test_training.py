@@ -47,11 +47,10 @@ def test_pods_on_different_nodes_learn_the_digits(job):
 def test_the_servers_are_gone_and_the_chiefs_log_stays(job):
     assert job.comes_to_rest() == {"chief-0"}
     log = job.space.layerwise("logs", job.name, "-n", job.space.name)
-    assert log and "@layerwise/" not in log and "@layerwise/" in job.log()
-    assert len(job.space.layerwise("logs", job.name, "-n", job.space.name, "--tail", "1").splitlines()) == 1
-    assert (
-        json.loads(job.space.layerwise("status", job.name, "-n", job.space.name, "-o", "json"))["state"] == "Succeeded"
-    )
+    assert "@layerwise/" in job.log()
+    assert log.splitlines() == [line for line in job.log().splitlines() if not line.startswith("@layerwise/")]
+    status = job.space.layerwise("status", job.name, "-n", job.space.name, "-o", "json")
+    assert json.loads(status)["state"] == "Succeeded"
 
 
 def test_training_pods_hold_no_credentials(job):

@@ -187,6 +187,11 @@ spec:
                     type: array
                     items:
                       type: string
+                  ignore:
+                    description: Columns of a CSV file that the model does not take, such as identifiers and notes.
+                    type: array
+                    items:
+                      type: string
                   sampleWeight:
                     type: string
                     description: The column or feature that holds each example's weight in the loss.
@@ -636,7 +641,7 @@ spec:
                     type: string
                     description: "A folder: on a cluster within the claim, locally from the manifest's folder. Defaults to the job's name."
                   discard:
-                    description: Lets a cluster job run with nowhere durable to write.
+                    description: Lets a cluster job run with no claim, and so lose its result. Locally it applies when there is no `path`.
                     type: boolean
                     default: false
                 x-kubernetes-validations:
