@@ -25,14 +25,12 @@ UNEQUAL = (0.8, 0.4, 0.6)
 
 # The cost model's constants were fitted to the cases named `fit-`. The others are the test.
 CASES = {
-    "fit-alexnet": Setting(ALEXNET, 16, 10000),
     "fit-cnn": Setting(CNN, 256, 1000),
     "fit-recommender": Setting(RECOMMENDER, 2048, 2000, UNEQUAL),
-    "fit-transformer": Setting(TRANSFORMER, 32, 1000),
     "alexnet": Setting(ALEXNET, 24, 4000, UNEQUAL),
-    "cnn": Setting(CNN, 384, 500, UNEQUAL),
-    "recommender": Setting(RECOMMENDER, 4096, 10000),
-    "transformer": Setting(TRANSFORMER, 24, 2000),
+    "cnn": Setting(CNN, 768, 500, UNEQUAL),
+    "recommender": Setting(RECOMMENDER, 8192, 10000),
+    "transformer": Setting(TRANSFORMER, 48, 2000),
 }
 
 

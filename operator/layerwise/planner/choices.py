@@ -77,6 +77,9 @@ def read_choices(graph: LayerGraph, placement: PlacementSpec, servers: int | Non
 
     allowed = np.ones((len(units), len(MODES)), dtype=bool)
     allowed[list(unhostable), HOSTED] = False
+    # A table on a server sends the same rows in both modes, so one name will do.
+    tables = [unit for unit, layer in zip(unit_of, graph.layers, strict=True) if layer.lookup_bytes and not layer.group]
+    allowed[tables, PARAMETER_SERVER] = ~allowed[tables, HOSTED]
     if placement.strategy != "Auto":
         allowed[:] = [mode == placement.strategy for mode in MODES]
     pinned = np.full(len(units), -1)

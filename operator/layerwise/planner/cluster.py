@@ -18,6 +18,7 @@ from layerwise.planner.nodes import Node
 CHIEF_CORES = 0.1
 _FEWEST_CORES = 0.1
 _ASSUMED_LINK_MBPS = 5000.0
+_PAYLOAD_SHARE = 0.93
 _UNMEASURED = MeasuredNode()
 
 
@@ -44,6 +45,8 @@ class Kind:
     """Roles that may only come along with a GPU task of the job, since the nodes are tainted for GPU pods."""
     slowness: float
     link_mbps: float
+    payload_mbps: float
+    """What the link gives tensors. A measured speed is already that."""
     fitting: dict[tuple[Claim, ...], bool] = field(default_factory=dict)
 
 
@@ -144,7 +147,15 @@ class Cluster:
         devices = {role: self.demands[role].devices(node) if role in roles else [] for role in self.demands}
         barred = frozenset(role for role in roles if self.demands[role].barring_gpu_taints(node))
         link_mbps = measured.link_mbps or node.link_mbps or _ASSUMED_LINK_MBPS
-        return Kind([node], node, devices, barred, measured.slowness, link_mbps)
+        return Kind(
+            [node],
+            node,
+            devices,
+            barred,
+            measured.slowness,
+            link_mbps,
+            measured.link_mbps or link_mbps * _PAYLOAD_SHARE,
+        )
 
     def needs(self, claim: Claim) -> dict[str, float]:
         """The least that a task reserves."""

@@ -27,6 +27,8 @@ _LATENCY_SECONDS = {False: 0.2e-3, True: 1e-3}
 _SAME_NODE_SECONDS_PER_BYTE = 1 / 4e9
 _BUCKET_BYTES = 4e6
 _SUM_PASSES = 3
+_UNTIL_GRADIENTS = 0.4
+"""The part of a backward pass that goes by before its gradients keep the link busy."""
 _PREMIUM = 1.2
 _PULL_CAUTION = 0.25
 _NEVER_HIDDEN = 0.02
@@ -80,6 +82,8 @@ class _ServerTimes(NamedTuple):
     """The part of both that grows with the batch."""
     applying: Floats
     """The part of `deferred` that cannot begin before the workers' gradients arrive."""
+    last: Floats
+    """The part of `deferred` that is for the first layers, and so comes after the whole backward pass."""
     serving: Floats
 
 
@@ -92,6 +96,7 @@ class _LinkTimes(NamedTuple):
     first_pull: Floats
     push: Floats
     last_push: Floats
+    last_ring: Floats
     at_server: Floats
     at_worker: Floats
 
@@ -168,12 +173,13 @@ class Cost:
         travel = links.toward + links.away + links.across
         trip = (travel + _total(servers.awaited)) / micro + _total(served[column.CUTS]) * latency / 2
         closing = 2 * latency * np.maximum(loads.reduced > 0, _total(loads.pushed) > 0) + updating
-        tail = links.last_push + closing
+        # The servers finish the first layers while the workers finish their all-reduce.
+        tail = links.last_push + np.maximum(_most(servers.last), links.last_ring + closing)
         computing = links.first_pull + syncing + tail
         later = (micro - 1) / micro
         one_through = computing + (forward + backward) / micro + trip
         # Gradients are whole only once the last micro-batch runs backward.
-        pushing = trip + later * backward + links.push + _most(servers.applying) + closing
+        pushing = trip + (later + _UNTIL_GRADIENTS / micro) * backward + links.push + _most(servers.applying) + closing
         paths = [
             computing + forward + backward,
             # The workers wait for the first micro-batch to come back, or for the last.
@@ -247,7 +253,10 @@ class Cost:
         deferred = (by_rows[late] + weights[late] + operations[late]).sum(axis=0) + summing
         serving = count * ((loads.pushed + served[column.PULLED]) * wire + served[column.MESSAGES] * message)
         applying = summing + loads.pushed * _SUM_PASSES * byte
-        return _ServerTimes(awaited, deferred, by_rows[:UPDATE].sum(axis=0), applying, serving)
+        last = (
+            served[column.LAST_MACS] * self.batch * self.server_rates[:, column.MACS] + served[column.LAST_BYTES] * byte
+        )
+        return _ServerTimes(awaited, deferred, by_rows[:UPDATE].sum(axis=0), applying, last, serving)
 
     def _link_times(self, loads: _Loads) -> _LinkTimes:
         own, served, share = loads.own, loads.served, self.batch / len(self.layout.workers)
@@ -271,7 +280,8 @@ class Cost:
             pull=fetching(served[column.PULLED]),
             first_pull=fetching(served[column.FIRST_PULLED]),
             push=np.maximum(_most(pushes), _total(loads.pushed) * narrowest + ring),
-            last_push=last_push + own[column.FIRST_GRADIENTS] * self._ring + gathered,
+            last_push=last_push,
+            last_ring=own[column.FIRST_GRADIENTS] * self._ring + gathered,
             at_server=np.maximum(inward + pushes, outward + pulls) + across,
             at_worker=ring + _total(loads.pushed + served[column.ROWS_IN] * share) * narrowest,
         )

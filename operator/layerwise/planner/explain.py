@@ -27,7 +27,7 @@ def layer_reasons(outcome: Outcome, placement: PlacementSpec) -> list[str]:
     model, batch, workers = outcome.problem.model, outcome.problem.batch, len(outcome.shares)
     graph, choices = model.graph, model.choices
     weighed = _other_modes(outcome)
-    weights = model.served(column.PULLED).tolist()
+    weights = model.weight_bytes.tolist()
     reasons = []
     for layer, unit, mode in zip(graph.layers, choices.unit_of.tolist(), mode_of(outcome.layer_codes), strict=True):
         rows = show_bytes(2 * batch * (layer.input_bytes + layer.output_bytes))
@@ -61,7 +61,7 @@ def layer_reasons(outcome: Outcome, placement: PlacementSpec) -> list[str]:
 def _other_modes(outcome: Outcome) -> dict[int, str]:
     """For the heaviest units, what the step would lose if that one alone crossed between workers and servers."""
     model, servers = outcome.problem.model, len(outcome.layout.servers)
-    sizes = model.served(column.PULLED)
+    sizes = model.weight_bytes
     moves = []
     for unit in np.argsort(-sizes, kind="stable")[: _WEIGHED_UNITS * bool(servers)].tolist():
         mode = ALL_REDUCE if outcome.codes[unit] else HOSTED
@@ -133,7 +133,7 @@ def baselines(outcome: Outcome) -> tuple[float | None, float | None]:
         offered = [order for order in orders if order.offers[0].gpu is None] or orders
         for order in offered[:1]:
             servers = tuple(islice(take_seats(problem.cluster, order, "ps", layout.team), 1))
-    sizes = model.served(column.PULLED)
+    sizes = model.weight_bytes
     spread = (PARAMETER_SERVER + 2 * balance(sizes, [1.0] * len(servers))) * (sizes > 0) if servers else None
     all_reduce = seconds(Team(workers, ()), np.zeros(model.units))
     return all_reduce, None if spread is None else seconds(Team(workers, servers), spread)

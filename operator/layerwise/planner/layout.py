@@ -17,9 +17,8 @@ from layerwise.planner.footprint import GPU_CONTEXT_BYTES, GPU_LIBRARY_BYTES, GP
 _CPU_OPERATION_SECONDS = 6e-6
 _CORE_SCALING = 0.9
 _BANDWIDTH_SCALING = 0.65
-_WIRE_SECONDS_PER_BYTE = 0.55e-9
+_WIRE_SECONDS_PER_BYTE = 0.25e-9
 """CPU time to send or to receive."""
-_PAYLOAD_SHARE = 0.95
 _GPU_OPERATION_SECONDS = 15e-6
 _GPU_SHARE_OF_PEAK = 0.55
 _GPU_SHARE_OF_BANDWIDTH = 0.75
@@ -193,13 +192,13 @@ def _member(task: _Task, cores: float, tasks: list[_Task], graph: LayerGraph, sp
         taken = gpu.units - node.free.get(gpu.resource, 0) + sum(other.seat.gpu == gpu for other in tasks)
         tenants = min(gpu.shares_per_device, taken * gpu.shares_per_device / gpu.units)
     cpu_seconds = _WIRE_SECONDS_PER_BYTE * kind.slowness / min(cores, 4)
-    mbps = min(kind.link_mbps, _CROSS_ZONE_MBPS if spans_zones else math.inf)
+    mbps = min(kind.payload_mbps, _CROSS_ZONE_MBPS if spans_zones else math.inf)
     roles = Counter(other.role for other in tasks)
     return Member(
         rates=rates_of(kind, gpu, cores, half=graph.half_precision, tenants=tenants),
         wire_seconds=_PCIE_SECONDS_PER_BYTE if gpu else cpu_seconds,
         message_scale=kind.slowness / min(cores, 2),
-        link_seconds=max(8e-6 / mbps / _PAYLOAD_SHARE, cpu_seconds / roles[task.role] if gpu else 0),
+        link_seconds=max(8e-6 / mbps, cpu_seconds / roles[task.role] if gpu else 0),
         peers_here=roles[task.role],
         others_here=roles["ps" if task.role == "worker" else "worker"],
     )

@@ -12,7 +12,6 @@ from layerwise.api.errors import InputError
 from layerwise.api.graph import Layer, LayerGraph
 from layerwise.planner.choices import (
     HOSTED,
-    PARAMETER_SERVER,
     UNDECIDED,
     Bools,
     Choices,
@@ -41,8 +40,10 @@ WORK = slice(0, 16)
     ROWS_ACROSS,  # Bytes to and from other servers, per row.
     CUTS,  # Tensors of activations exchanged, per worker and micro-batch.
     TABLES,  # Bytes of lookup tables, times the passes over them in a step, and at least once.
+    LAST_MACS,  # The parts of a server's weight gradients and updates that can only follow the workers' backward pass.
+    LAST_BYTES,
     COLUMNS,
-) = range(16, 30)
+) = range(16, 32)
 
 # A gradient is alive twice over while it is summed across micro-batches or workers.
 _GRADIENT_COPIES = 2
@@ -118,6 +119,8 @@ class Model:
         self.graph, self.choices = graph, choices
         self.units = len(choices.allowed)
         self.work = layer_work(graph) * (1 if factors is None else factors[:, :, None])
+        self.weight_bytes = np.bincount(choices.unit_of, [layer.weight_bytes for layer in graph.layers]).astype(float)
+        """By unit."""
         self.tensors = _tensors(graph, choices.unit_of.tolist())
         self.input_bytes = float(self.tensors.forward_bytes[self.tensors.source == self.units].sum())
         self.by_layer = self._layer_loads()
@@ -147,12 +150,17 @@ class Model:
             summing[:, GRADIENTS] = dense
             summing[:, FIRST_GRADIENTS] = dense * earliness
             summing[:, SPARSE] = np.where(trainable > 0, looked_up, 0)
+        hosting[:, LAST_MACS] = self.work[:, WEIGHT_GRADIENT, MACS] * earliness
+        hosting[:, LAST_BYTES] = serving[:, LAST_BYTES] = self.work[:, UPDATE, PASS_BYTES] * earliness
         all_reduce[:, TABLES] = np.where(looked_up > 0, trainable + self.work[:, UPDATE, PASS_BYTES], 0)
         all_reduce[:, HELD] = state + dense * (_GRADIENT_COPIES + 1)  # and once more as it arrives from the others
-        pulling[:, HELD] = (weights + dense) * _GRADIENT_COPIES
+        # Of a table, the workers fetch only the rows that they use.
+        pulled = np.where(looked_up > 0, 0, weights)
+        pulling[:, HELD] = (pulled + dense) * _GRADIENT_COPIES
+        serving[:, ROWS_OUT], serving[:, CUTS] = looked_up, 2 * (looked_up > 0)
         serving[:, HELD] = hosting[:, HELD] = state + dense * _GRADIENT_COPIES
-        serving[:, PULLED], serving[:, FIRST_PULLED] = weights, weights * earliness
-        serving[:, MESSAGES] = 2 * (weights > 0) + 2 * (trainable > 0)
+        serving[:, PULLED], serving[:, FIRST_PULLED] = pulled, pulled * earliness
+        serving[:, MESSAGES] = 2 * (pulled > 0) + 2 * (trainable > 0)
         return loads
 
     def loads(self, assignments: Codes, servers: int, near: Codes | None = None) -> Floats:
@@ -226,6 +234,3 @@ class Model:
     def hosted(self, column: int) -> Floats:
         """One column of what each unit would put on its server if it were Hosted."""
         return self.by_unit[:, HOSTED, 1, column]
-
-    def served(self, column: int) -> Floats:
-        return self.by_unit[:, PARAMETER_SERVER, 1, column]

@@ -72,7 +72,8 @@ class Outcome:
         batch, workers = self.problem.batch, len(self.shares)
         own, served = self._layer_loads[:, 0], self._layer_loads[:, 1]
         reduced = (workers - 1) * (2 * own[:, column.GRADIENTS] + batch * own[:, column.SPARSE])
-        pushed = workers * (served[:, column.PULLED] + served[:, column.GRADIENTS]) + batch * served[:, column.SPARSE]
+        pushed = workers * (served[:, column.PULLED] + served[:, column.GRADIENTS])
+        pushed += batch * (served[:, column.SPARSE] + served[:, column.ROWS_OUT])
         return np.where(mode_of(self.layer_codes) == ALL_REDUCE, reduced, pushed)
 
     def cut_bytes(self) -> Floats:

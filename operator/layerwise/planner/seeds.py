@@ -29,9 +29,7 @@ def hosting_candidates(model: Model) -> Bools:
     allowed, tensors = model.choices.allowed, model.tensors
     from_data = tensors.source == model.units
     fed = np.bincount(tensors.target[from_data], tensors.forward_bytes[from_data], minlength=model.units)
-    synced = (
-        2 * model.served(column.PULLED)[:, None] * (model.hosted(4 * column.UPDATE + column.OPERATIONS) > 0)[:, None]
-    )
+    synced = 2 * model.weight_bytes[:, None] * (model.hosted(4 * column.UPDATE + column.OPERATIONS) > 0)[:, None]
     hosted = share * (fed[:, None] + loose[:, None] * crossing + model.hosted(column.MACS)[:, None] * price)
     # What hosting a unit costs beyond leaving it, given the best for everything below it in the forest.
     excess = hosted - synced + 1e-3
@@ -82,7 +80,7 @@ def seed_assignments(model: Model, candidates: Bools, capacities: Sequence[float
     allowed, pinned = model.choices.allowed, model.choices.pinned
     sizes = model.hosted(column.HELD)
     limits = np.cumsum(capacities) / sum(capacities)
-    by_bytes = balance(model.served(column.PULLED), [1.0] * len(capacities))
+    by_bytes = balance(model.weight_bytes, [1.0] * len(capacities))
     rows = []
     for hosted in candidates:
         held = sizes * hosted
