@@ -4,6 +4,7 @@ from layerwise.api.errors import InputError
 from layerwise.api.report import LayerTiming, Report, TaskTiming
 from layerwise.planner import Profile, make_plan
 from layerwise.planner.replan import better_plan
+from layerwise.planner.replay import predict
 from tests.planner.builders import hosted, job, nodes, shares, stored_graph
 
 GRAPH = stored_graph("alexnet")
@@ -36,7 +37,9 @@ def profile_of(plan, *, pace=1.0, slowness=(1, 1), layer_factors=None, mbps=1000
 
 
 def test_measured_layer_times_replace_the_estimates(plan):
-    learned = make_plan(JOB, GRAPH, CLUSTER, profile=profile_of(plan, pace=3, layer_factors={"conv2": 2}))
+    learned = make_plan(
+        JOB, GRAPH, CLUSTER, profile=profile_of(plan, pace=3, layer_factors={"conv2": 2}, step_seconds=None)
+    )
     ratios = {
         new.name: new.predicted_seconds / old.predicted_seconds
         for new, old in zip(learned.layers, plan.layers, strict=True)
@@ -49,7 +52,7 @@ def test_measured_layer_times_replace_the_estimates(plan):
 def test_a_measured_link_replaces_its_label():
     fast = nodes(3, cores=1, mbps=100000)
     first = make_plan(job(64, 2, 1, placement={"strategy": "AllReduce"}), GRAPH, fast)
-    learned = make_plan(JOB, GRAPH, fast, profile=profile_of(first, mbps=200))
+    learned = make_plan(JOB, GRAPH, fast, profile=profile_of(first, mbps=200, step_seconds=11))
     assert learned.predicted.all_reduce_seconds > 8 * 244e6 / 200e6
     assert {"fc6", "fc7"} <= hosted(learned)
 
@@ -96,10 +99,26 @@ def test_a_rehearsal_teaches_nothing_about_the_nodes(plan):
 
 def test_a_profile_of_other_nodes_still_gives_layer_times(plan):
     others = nodes(3, "other", cores=1, mbps=1000, labels={"layerwise.dev/core-gflops": 500})
-    learned = make_plan(JOB, GRAPH, others, profile=profile_of(plan, pace=2))
+    learned = make_plan(JOB, GRAPH, others, profile=profile_of(plan, pace=2, step_seconds=None))
     assert learned.layers[0].predicted_seconds == pytest.approx(2 * plan.layers[0].predicted_seconds, rel=0.05)
 
 
 def test_a_profile_of_another_model_is_refused(plan):
     with pytest.raises(InputError, match="the profile is of another model"):
         make_plan(JOB, stored_graph("cnn"), CLUSTER, profile=profile_of(plan))
+
+
+def test_a_link_reading_that_the_run_disproves_is_dropped():
+    first = make_plan(job(64, 2, 1, placement={"strategy": "AllReduce"}), GRAPH, CLUSTER)
+    profile = profile_of(first, mbps=930)
+    profile.report.tasks[1].link_mbps = 90
+    learned = make_plan(JOB, GRAPH, CLUSTER, profile=profile).measured_nodes
+    assert [learned[task.node].link_mbps for task in first.tasks_of("worker")] == [930, None]
+
+
+def test_time_between_operations_is_learned_from_the_whole_step_but_slow_input_is_not(plan):
+    step = 1.2 * plan.predicted.step_seconds
+    profile = profile_of(plan, step_seconds=step)
+    assert predict(JOB, GRAPH, CLUSTER, plan, profile) == pytest.approx(step, rel=0.03)
+    profile.report.tasks[0].input_wait_seconds = step / 6
+    assert predict(JOB, GRAPH, CLUSTER, plan, profile) == pytest.approx(step / 1.2, rel=0.03)

@@ -2,28 +2,26 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-
-import numpy as np
 
 from layerwise.api.base import Role
 from layerwise.api.errors import InputError
 from layerwise.api.graph import LayerGraph
 from layerwise.api.job import TrainingJob
-from layerwise.api.placement import PlacementSpec
 from layerwise.api.plan import Plan, Task
-from layerwise.planner.choices import MODES, Codes, code_of, read_choices
-from layerwise.planner.cluster import CHIEF_CORES, Ample, Cluster, Kind, NoFitError, Seat, Team
+from layerwise.planner.bound import bound_layout, stand_in, with_room_for
+from layerwise.planner.choices import read_choices
+from layerwise.planner.cluster import CHIEF_CORES, Ample, Cluster, NoFitError, Seat
 from layerwise.planner.demands import Demand, read_demands
 from layerwise.planner.devices import is_gpu_resource
 from layerwise.planner.explain import explain_miss
 from layerwise.planner.footprint import ample_bytes, fixed_bytes
-from layerwise.planner.layout import Layout, lay_out
+from layerwise.planner.layout import lay_out
 from layerwise.planner.loads import Model
-from layerwise.planner.nodes import Node, read_node
+from layerwise.planner.nodes import Node
 from layerwise.planner.outcome import Outcome
 from layerwise.planner.problem import Problem
-from layerwise.planner.profile import NO_LESSONS, Lessons, Profile, check_profile, learn
+from layerwise.planner.profile import Profile
+from layerwise.planner.replay import lessons_of
 from layerwise.planner.search import Candidate, Search
 from layerwise.planner.teams import Counts
 from layerwise.planner.writing import write_plan
@@ -48,7 +46,7 @@ def make_plan(
     """
     problem = pose(job, graph, nodes, profile, bound)
     search = Search(problem)
-    search.run(_bound_layout(problem, bound) if bound else None)
+    search.run(bound_layout(problem, bound) if bound else None)
     if search.best is None and not bound and problem.fewest_devices > 1:
         problem = pose(job, graph, nodes, profile, spread=False)
         search = Search(problem)
@@ -82,17 +80,12 @@ def provisional_plan(job: TrainingJob, graph: LayerGraph) -> Plan:
         gpus = [{"resource": name} for name, units in requests.items() if units and is_gpu_resource(name)]
         fields = {"role": role, "cores": requests.get("cpu") or 1, "gpu": gpus[0] if gpus else None}
         tasks += [Task.model_validate(fields | {"index": n, "node": f"{role}-{n}"}) for n in range(counts.start)]
-    plan = make_plan(job, graph, [_stand_in(task) for task in tasks], bound=tasks)
+    plan = make_plan(job, graph, [stand_in(task) for task in tasks], bound=tasks)
     tasks = [
         task.model_copy(update={"node": None, "tolerations": [task.gpu.resource] if task.gpu else []})
         for task in plan.tasks
     ]
     return plan.model_copy(update={"tasks": tasks, "notes": ["No node fits yet, so the figures are guesses."]})
-
-
-def predict(job: TrainingJob, graph: LayerGraph, nodes: Sequence[Node], plan: Plan, profile: Profile | None) -> float:
-    """The step time of a given plan, such as the one that is running. Infinite if it does not fit."""
-    return _replay(plan, graph, nodes, read_demands(job), _lessons(job, graph, nodes, profile)).seconds
 
 
 def pose(
@@ -112,7 +105,7 @@ def pose(
     workers, servers = demands["worker"].replicas, demands["ps"].replicas
     if bound:
         workers, servers = (sum(task.role == role for task in bound) for role in ("worker", "ps"))
-        nodes = _with_room_for(bound, nodes)
+        nodes = with_room_for(bound, nodes)
     if workers == 0:
         raise InputError("spec.workers.replicas: a model needs at least one worker")
     if (workers or 1) * (placement.micro_batches or 1) > batch:
@@ -129,7 +122,7 @@ def pose(
     }
     whole = any(layer.batch_statistics for layer in graph.layers)
     micro_batches = (placement.micro_batches,) if placement.micro_batches else (1,) if whole else _MICRO_BATCHES
-    lessons = _lessons(job, graph, nodes, profile)
+    lessons = lessons_of(job, graph, nodes, profile)
     cluster = Cluster(nodes, demands, lessons.nodes, fixed_bytes(graph), _ample(graph, batch, demands, counts))
     devices = min(workers, cluster.worker_devices()) if workers and spread else 0
     # Only single tasks have been fitted so far, and stacking does not bear on those.
@@ -147,42 +140,6 @@ def _ample(graph: LayerGraph, batch: int, demands: Mapping[Role, Demand], counts
             cores += count * ((requests.get("cpu") or (1 if role == "chief" else math.inf)) + extras.get("cpu", 0) + 1)
             memory += count * (requests.get("memory", 0) + extras.get("memory", 0))
     return Ample(cores, memory + ample_bytes(graph, batch, sum(most.values())), sum(most.values()))
-
-
-def _with_room_for(tasks: Sequence[Task], nodes: Sequence[Node]) -> list[Node]:
-    """The tasks' nodes, with at least what their pods asked for: the scheduler has had the last word."""
-    by_name = {node.name: node for node in nodes}
-    roomy = []
-    for name in dict.fromkeys(task.node for task in tasks):
-        if name not in by_name:
-            raise NoFitError(f"a task is bound to the node {name}, which is not among the nodes")
-        node, here = by_name[name], [task for task in tasks if task.node == name]
-        asked = {"cpu": sum(task.cores for task in here), "memory": sum(task.memory_bytes for task in here)}
-        roomy.append(replace(node, free={**node.free, **{k: max(v, node.free.get(k, 0)) for k, v in asked.items()}}))
-    return roomy
-
-
-def _bound_layout(problem: Problem, tasks: Sequence[Task]) -> Layout:
-    cluster = problem.cluster
-    kinds: dict[str | None, Kind] = {node.name: cluster.kind_of(node) for node in cluster.nodes}
-    seats: dict[Role, list[Seat]] = {"chief": [], "worker": [], "ps": []}
-    for task in sorted(tasks, key=lambda task: task.index):
-        kind = kinds[task.node]
-        pools = [pool for pool in kind.like.gpus if task.gpu and pool.resource == task.gpu.resource]
-        if task.gpu and not pools:
-            raise NoFitError(f"{task.role} {task.index} is bound to {task.node}, which has no {task.gpu.resource}")
-        seats[task.role].append(Seat(kind, 0, pools[0] if pools else None, task.cores))
-    return lay_out(cluster, problem.model.graph, Team(tuple(seats["worker"]), tuple(seats["ps"])), seats["chief"][0])
-
-
-def _stand_in(task: Task) -> Node:
-    """A node that is just what a task asks for, and has any amount of memory."""
-    allocatable = {"cpu": task.cores, "memory": "1Pi"} | ({task.gpu.resource: 1} if task.gpu else {})
-    labels = {"layerwise.dev/gpu-memory-mib": "1000000G"}
-    if task.gpu:
-        labels |= {"layerwise.dev/gpu-resource": task.gpu.resource, "layerwise.dev/gpu-model": task.gpu.model or ""}
-    node = read_node({"metadata": {"name": task.node, "labels": labels}, "status": {"allocatable": allocatable}})
-    return replace(node, labels={})
 
 
 def _settle(problem: Problem, best: Candidate) -> Candidate:
@@ -213,51 +170,3 @@ def _settle(problem: Problem, best: Candidate) -> Candidate:
     if layout.chief.site not in used:
         any(attempt(seat, most) for seat in problem.cluster.chief_seats(layout.team)[1:4])
     return best
-
-
-def _lessons(job: TrainingJob, graph: LayerGraph, nodes: Sequence[Node], profile: Profile | None) -> Lessons:
-    if profile is None:
-        return NO_LESSONS
-    check_profile(profile, graph)
-    if not profile.has_timings:
-        return Lessons(None, profile.plan.measured_nodes)
-    ran, demands = profile.plan, read_demands(job)
-    if cores := profile.report.local_cores:
-        ran, demands = _as_rehearsed(ran, cores), dict.fromkeys(demands, Demand())
-    return learn(profile, graph, *_replay(ran, graph, nodes, demands, NO_LESSONS).layer_seconds())
-
-
-def _as_rehearsed(plan: Plan, cores: float) -> Plan:
-    """One process ran it all on its own CPUs, whatever the plan's hardware, and credited the workers equally."""
-    workers = plan.tasks_of("worker")
-    share = round(sum(task.batch_share for task in workers) / len(workers))
-    local = {"node": None, "gpu": None, "cores": cores, "batch_share": share}
-    return plan.model_copy(update={"tasks": [task.model_copy(update=local) for task in plan.tasks]})
-
-
-def _replay(
-    plan: Plan, graph: LayerGraph, nodes: Sequence[Node], demands: Mapping[Role, Demand], lessons: Lessons
-) -> Outcome:
-    """A finished plan under the cost model. A task on some other node is taken to have CPUs like these."""
-    known = {node.name: node for node in nodes}
-    tasks, used = [], {}
-    for task in plan.tasks:
-        node = known.get(task.node or "")
-        if node is None or (task.gpu and task.gpu.resource not in (pool.resource for pool in node.gpus)):
-            task = task.model_copy(update={"node": f"{task.role} {task.index}"})
-            node = _stand_in(task)
-            if nodes:
-                like = sorted(nodes, key=lambda node: node.core_gflops)[len(nodes) // 2]
-                node = replace(node, core_gflops=like.core_gflops, core_gb_per_second=like.core_gb_per_second)
-        tasks.append(task)
-        used[node.name] = node
-    choices = read_choices(graph, PlacementSpec(), None)
-    placed = {layer.name: layer for layer in plan.layers}
-    codes: Codes = np.zeros(len(choices.allowed), dtype=np.int16)
-    for layer, unit in zip(graph.layers, choices.unit_of, strict=True):
-        if (server := placed[layer.name].server) is not None:
-            codes[unit] = code_of(MODES.index(placed[layer.name].mode), server)
-    shares = [task.batch_share for task in plan.tasks_of("worker")]
-    cluster = Cluster(_with_room_for(tasks, list(used.values())), demands, lessons.nodes, fixed_bytes(graph))
-    problem = Problem(Model(graph, choices, lessons.factors), cluster, sum(shares), {}, (plan.micro_batches,))
-    return Outcome(problem, problem.scorer(_bound_layout(problem, tasks), plan.micro_batches), codes, shares)

@@ -35,6 +35,9 @@ class Lessons(NamedTuple):
     """By layer and phase: measured time over estimated time."""
     nodes: Mapping[str, MeasuredNode]
 
+    def scaled(self, factor: float) -> "Lessons":
+        return self._replace(factors=None if self.factors is None else self.factors * factor)
+
 
 NO_LESSONS = Lessons(None, {})
 

@@ -7,8 +7,9 @@ from layerwise.api.job import TrainingJob
 from layerwise.api.plan import Plan
 from layerwise.planner.cluster import NoFitError
 from layerwise.planner.nodes import Node
-from layerwise.planner.planning import make_plan, predict
+from layerwise.planner.planning import make_plan
 from layerwise.planner.profile import Profile
+from layerwise.planner.replay import predict
 
 _FEWEST_SAMPLES = 2
 _LEAST_GAIN = 0.15
