@@ -6,6 +6,7 @@ from layerwise.planner.quantities import quantity
 from tests.controller import documents, kubelet
 from tests.controller.documents import pod_template, program_role
 from tests.controller.world import environment, stays, until
+from tests.harness.processes import free_ports
 
 GPU = "nvidia.com/gpu"
 A100 = {"nvidia.com/gpu.product": "NVIDIA-A100-SXM4-40GB"}
@@ -96,6 +97,27 @@ def test_an_image_that_cannot_be_pulled_is_named_and_mending_it_starts_the_job(w
     job.inspect(attempt=2).train(2)
     assert {pod["spec"]["containers"][0]["image"] for pod in job.pods().values()} == {"registry.example/right"}
     assert job.status["restarts"] == 0
+
+
+def test_an_admission_webhook_that_is_down_is_named(world):
+    (port,) = free_ports(1)
+    url = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations"
+    webhook = {
+        "name": "down.example.com",
+        "clientConfig": {"url": f"https://127.0.0.1:{port}"},
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": world.namespace}},
+        "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "operations": ["CREATE"]}],
+        "sideEffects": "None",
+        "admissionReviewVersions": ["v1"],
+    }
+    job = world.program()
+    job.launched()
+    world.plane.request("POST", url, {"metadata": {"name": world.namespace}, "webhooks": [webhook]})
+    # The API server takes a moment to begin calling it.
+    until(lambda: job.edit(image=f"new-{time.time()}") or time.sleep(0.5) or job.status["reason"] == "CreationRefused")
+    assert "down.example.com" in job.reaches("Pending", reason="CreationRefused")["message"]
+    world.plane.request("DELETE", f"{url}/{world.namespace}")
+    job.reaches("Pending", reason="Unschedulable")
 
 
 def test_a_volume_that_cannot_be_mounted_is_named(world):

@@ -1,6 +1,7 @@
 """Starts the operator's parts, and stops them all when one stops."""
 
 import asyncio
+import asyncio.sslproto
 import logging
 import signal
 import sys
@@ -38,6 +39,8 @@ def run(settings: Settings, clock: Clock = time.time) -> None:
     logging.getLogger("kopf").setLevel(logging.WARNING)
     # A planning thread hands the interpreter back this soon after each of the event loop's system calls.
     sys.setswitchinterval(0.001)
+    # Each running job has a connection for its log, and the default buffer would be most of what a job costs.
+    asyncio.sslproto.SSLProtocol.max_size = 2**14
     asyncio.run(_serve(settings, clock))
 
 

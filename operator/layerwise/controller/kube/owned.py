@@ -62,7 +62,8 @@ async def create(client: Client, owner: Owner, plural: str, item: Object) -> Obj
 def _explained(error: ApiError, what: str) -> Exception:
     if error.status == 422 or (error.status == 400 and "cannot be handled as" in error.message):
         return InputError(f"{what} is not valid: {error.message}")
-    if error.status in (400, 403):
+    # A webhook that is down gives 500, and only the job's status would tell its owner.
+    if error.status in (400, 403, 500):
         reason = "QuotaExceeded" if "exceeded quota" in error.message else "CreationRefused"
         return BlockedError(reason, f"{what} was refused: {error.message}")
     return error

@@ -61,7 +61,7 @@ class Nodes(Mirror):
         ready = all(condition["status"] == "True" for condition in conditions if condition["type"] == "Ready")
         was_ready = self.is_ready(name)
         self._entries[name] = _Entry(item["metadata"]["uid"], ready, read_node(item, gpu_table=self._gpu_table))
-        if ready != was_ready:
+        if ready != was_ready and self.listed.is_set():
             self._readiness_changed(name)
 
     def drop(self, item: Object) -> None:

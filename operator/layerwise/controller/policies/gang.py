@@ -19,11 +19,13 @@ class Patience(NamedTuple):
     pause: float
 
 
-def patience(own: Seniority, waiting: Iterable[Seniority]) -> Patience:
+def patience(own: Seniority, waiting: Iterable[Seniority], *, holds_little: bool = False) -> Patience:
     """`waiting` are all jobs that lack nodes or quota."""
-    has_rival = False
+    hold, pause = 15.0, 0.25
     for other in waiting:
         if other < own:
-            return Patience(hold=1, pause=1)
-        has_rival |= other != own
-    return Patience(hold=2, pause=1.5) if has_rival else Patience(hold=15, pause=0.25)
+            hold, pause = 1, 1
+            break
+        if other != own:
+            hold, pause = 2, 1.5
+    return Patience(hold * 10 if holds_little else hold, pause)

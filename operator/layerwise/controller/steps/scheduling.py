@@ -34,7 +34,9 @@ async def has_nodes(turn: Turn) -> bool:
         return True
     await running.explain_wait(turn, "Scheduling", "Waiting for the scheduler")
     is_refused = any(pod.obstacle for pod in unbound)
-    if is_refused and not _make_room(turn, [pod.bound_at for pod in pods if pod.bound_at is not None]):
+    held_since = [pod.bound_at for pod in pods if pod.bound_at is not None]
+    only_chief = turn.job.spec.model is not None and all(pod.role == "chief" for pod in pods if pod.node)
+    if is_refused and not _make_room(turn, held_since, holds_little=only_chief):
         await _plan_for_other_nodes(turn)
     return False
 
@@ -77,14 +79,14 @@ async def settle_plan(turn: Turn) -> bool:
     return True
 
 
-def _make_room(turn: Turn, held_since: list[float]) -> bool:
+def _make_room(turn: Turn, held_since: list[float], *, holds_little: bool = False) -> bool:
     """True if the job gives up its pods. A queue's jobs are the queue's business, and a running program keeps its."""
     if kueue.is_queued(turn.job) or turn.status.attempt.training:
         return False
     turn.lacks_room, unit = True, turn.timing.gang_seconds
     if not held_since:
         return False
-    hold, pause = patience(turn.seniority, turn.operator.waiting.values())
+    hold, pause = patience(turn.seniority, turn.operator.waiting.values(), holds_little=holds_little)
     # A rival may come at any time, and does not wake this job.
     turn.wake_after(unit / 2)
     if not turn.is_due(min(held_since) + hold * unit):
