@@ -86,7 +86,7 @@ class Space:
         parts = [self.kubectl("get", "pods", "-o", "wide"), self.kubectl("get", *events)]
         for pod in self.get("pods")["items"]:
             name = pod["metadata"]["name"]
-            parts.append(f"--- {name}\n{self.log(name, '--tail=30')}")
+            parts.append(f"--- {name}\n{self.log(name, '--tail=30', '--request-timeout=5s')}")
         return "\n".join(line[:400] for line in "\n".join(parts).splitlines())
 
     def log(self, pod, *flags):

@@ -25,7 +25,7 @@ SPECS = {
         runPolicy={"backoffLimit": 2},
     ),
     "broken": program(
-        template(container("echo starting; echo no such table >&2; exit 7")),
+        template(container("echo starting; echo no such table; exit 7")),
         runPolicy={"backoffLimit": 0, "cleanPodPolicy": "All"},
     ),
     "no-image": program(template(container("true", image="localhost/absent:1", imagePullPolicy="Never"))),
