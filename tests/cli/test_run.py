@@ -101,6 +101,7 @@ def run_tasks(tmp_path, action, gpu=None):
     report = Report.parse(done.stdout.splitlines()[-1].removeprefix(REPORT_TAG), "the last line")
     assert Report.read(tmp_path / "end").failure == report.failure
     assert "Traceback" not in done.stderr
+    assert gpu or "Step 1 of 3,200,000: loss " in done.stdout
     return done.returncode, report
 
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,8 @@ from layerwise.api.report import Report, tagged_line
 from layerwise.cli.failure import print_error
 from layerwise_trainer.progress import Progress
 
+_NARRATION_SECONDS = 30
+
 
 def print_report(report: Report) -> None:
     sys.stdout.write(tagged_line(report) + "\n")
@@ -20,6 +23,28 @@ def print_report(report: Report) -> None:
     if report.phase in ("Succeeded", "Failed") and (log := os.environ.get("LAYERWISE_TERMINATION_LOG")):
         with suppress(OSError):  # the log line says the same
             Path(log).write_text(report.outcome(), encoding="utf-8")
+
+
+class Narrator:
+    """Prints plain lines among the reports, for people who read the pod's log."""
+
+    def __init__(self) -> None:
+        self._last, self._spoke_at = Report(), float("-inf")
+
+    def __call__(self, report: Report) -> None:
+        last, self._last = self._last, report
+        if report.phase in ("Starting", "Failed"):
+            return
+        if last.phase == "Starting" and report.resumed_from_step:
+            print(f"Resumed from the checkpoint of step {report.resumed_from_step:,}.")
+        is_validated = report.validation != last.validation
+        if is_validated or report.phase == "Succeeded" or time.monotonic() - self._spoke_at >= _NARRATION_SECONDS:
+            self._spoke_at = time.monotonic()
+            figures = {"loss": report.loss, "examples/s": report.examples_per_second}
+            figures |= {f"validation {name}": value for name, value in report.validation.items() if is_validated}
+            said = ", ".join(f"{name} {value:,.6g}" for name, value in figures.items() if value is not None)
+            done = "Done. " * (report.phase == "Succeeded")
+            print(f"{done}Step {report.steps:,} of {report.total_steps or 0:,}: {said}")
 
 
 def exit_now(code: int) -> NoReturn:

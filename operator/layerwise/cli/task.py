@@ -11,9 +11,10 @@ from typing import NoReturn
 from layerwise.api.errors import InputError, InterruptedRunError
 from layerwise.api.job import TrainingJob
 from layerwise.api.plan import Plan
+from layerwise.api.report import Report
 from layerwise.api.topology import Topology
 from layerwise.cli.inspection import read_model_job
-from layerwise.cli.reporting import exit_now, reporting
+from layerwise.cli.reporting import Narrator, exit_now, print_report, reporting
 from layerwise.cli.watchdog import Watchdog
 from layerwise_trainer.runtime import load_tensorflow
 
@@ -57,8 +58,13 @@ def _lead(
             raise InterruptedRunError("the chief was asked to stop")
         progress.update()
 
-    watchdog = Watchdog()
-    with reporting(watchdog.send) as progress:
+    def send(report: Report) -> None:
+        narrate(report)
+        watchdog.follow(report)
+        print_report(report)
+
+    watchdog, narrate = Watchdog(), Narrator()
+    with reporting(send) as progress:
         job = read_model_job(manifest)
         if plan_path is None:
             raise InputError("the chief needs --plan; `layerwise plan JOB --nodes NODES -o json` prints one")

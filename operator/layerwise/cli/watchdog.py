@@ -32,12 +32,10 @@ class Watchdog:
         command = [sys.executable, "-m", __name__, json.dumps(addresses)]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, process_group=0)
 
-    def send(self, report: Report) -> None:
-        """Print a report, and let the watchdog know it."""
+    def follow(self, report: Report) -> None:
         if self._process and self._process.stdin:
             with suppress(BrokenPipeError):
                 self._process.stdin.write(report.model_dump_json().encode() + b"\n")
-        print_report(report)
 
 
 def _patrol(addresses: Mapping[str, str]) -> None:
