@@ -24,7 +24,12 @@ RUNS: list[tuple[str, str, str, dict[str, dict[str, Any]]]] = [
     ("softmax-fashion", "softmax-mnist", "fashion_mnist", {}),
     ("cnn-mnist", "cnn-mnist", "mnist", {}),
     ("cnn-cifar10", "cnn-cifar10", "cifar10", {}),
-    ("alexnet-cifar10", "alexnet-imagenet", "cifar10", {"training": {"epochs": 2}, "workers": {"replicas": 2}}),
+    (
+        "alexnet-cifar10",
+        "alexnet-imagenet",
+        "cifar10",
+        {"training": {"batchSize": 64, "epochs": 2}, "workers": {"replicas": 2}},
+    ),
 ]
 
 
