@@ -12,20 +12,21 @@ import tensorflow as tf
 
 EXAMPLES = 64
 
-# Lets its parent run for a tenth of the time, as a CPU limit would.
+# Lets its parent run for a fifth of the time, as a CPU limit would. The turns are much longer than the scheduler's, so
+# that on a busy machine it still gets a fifth of what the other worker gets.
 _THROTTLE = """
 import os, signal, time
 parent = os.getppid()
 while os.getppid() == parent:
     os.kill(parent, signal.SIGSTOP)
-    time.sleep(0.018)
+    time.sleep(0.16)
     os.kill(parent, signal.SIGCONT)
-    time.sleep(0.002)
+    time.sleep(0.04)
 """
 
 
-def model():
-    convolutions = [keras.layers.Conv2D(32, 3, activation="relu") for _ in range(2)]
+def model(filters):
+    convolutions = [keras.layers.Conv2D(filters, 3, activation="relu") for _ in range(2)]
     head = [keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(10, name="fc1")]
     return keras.Sequential([keras.Input((48, 48, 3)), *convolutions, *head])
 

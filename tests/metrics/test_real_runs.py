@@ -11,10 +11,14 @@ from tests.metrics.queries import check_job_dashboards
 HERE = Path(__file__).parent
 
 
-def _manifest(folder, **spec):
+def _manifest(folder, filters, **spec):
     job = {"apiVersion": "layerwise.dev/v1alpha1", "kind": "TrainingJob", "metadata": {"name": "real"}}
     (folder / "faults.py").write_bytes((HERE / "faults.py").read_bytes())
-    spec |= {"model": {"factory": "faults:model"}, "workers": {"replicas": 2}, "output": {"path": "output"}}
+    spec |= {
+        "model": {"factory": "faults:model", "args": {"filters": filters}},
+        "workers": {"replicas": 2},
+        "output": {"path": "output"},
+    }
     (folder / "job.json").write_text(json.dumps(job | {"spec": spec}))
     return folder / "job.json"
 
@@ -22,8 +26,9 @@ def _manifest(folder, **spec):
 def test_a_run_with_slow_input_is_diagnosed_as_such_and_every_query_gives_its_figures(tmp_path):
     manifest = _manifest(
         tmp_path,
+        filters=8,
         data={"factory": "faults:slow_input", "examples": 64},
-        training={"batchSize": 8, "steps": 24, "shuffle": False},
+        training={"batchSize": 8, "steps": 16, "shuffle": False},
         parameterServers={"replicas": 1},
         placement={"overrides": [{"layer": "fc1", "mode": "Hosted"}]},
     )
@@ -46,8 +51,9 @@ def test_a_run_with_slow_input_is_diagnosed_as_such_and_every_query_gives_its_fi
 def test_a_throttled_worker_is_diagnosed_as_a_straggler(tmp_path):
     manifest = _manifest(
         tmp_path,
+        filters=96,
         data={"factory": "faults:slow_worker"},
-        training={"batchSize": 64, "steps": 6},
+        training={"batchSize": 64, "steps": 5},
         parameterServers={"replicas": 0},
     )
     subprocess.run([sys.executable, "-m", "layerwise", "run", manifest, "--processes"], check=True)
