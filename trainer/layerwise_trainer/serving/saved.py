@@ -23,7 +23,7 @@ from layerwise_trainer.recipe.losses import average_views, probabilities
 from layerwise_trainer.user_code import blamed_on
 
 _WORKING_BYTES = 512 << 20
-_MOST_ROWS = 4096
+_MOST_ROWS = 2048
 """Larger batches are no faster."""
 
 
