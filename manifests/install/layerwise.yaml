@@ -122,6 +122,8 @@ spec:
                   message: args go with name or factory, not with file
                 - rule: '!self.skipMismatch || has(self.weights)'
                   message: skipMismatch needs weights
+                - rule: "!has(self.initFrom) && !has(self.memcached) || self.?name.orValue('') == 'voted-perceptron'"
+                  message: initFrom and memcached are only for voted-perceptron
                 - rule: "!has(self.configMap) || self.configMap.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')"
                   message: "configMap must be the name of an object: lower-case letters, digits, '-' and '.'"
               program:
@@ -274,6 +276,8 @@ spec:
                   message: this format needs a path
                 - rule: self.?format.orValue('') != 'csv' || has(self.label)
                   message: format csv needs label, the name of the column to predict
+                - rule: '!has(self.features) || !has(self.ignore)'
+                  message: give features or ignore, not both
                 - rule: "!has(self.claimName) || self.claimName.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')"
                   message: "claimName must be the name of an object: lower-case letters, digits, '-' and '.'"
                 - rule: "!has(self.claimName) || !has(self.path) || !self.path.matches('(^|/)[.][.](/|$)')"

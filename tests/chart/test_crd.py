@@ -37,6 +37,11 @@ def dry_run(control_plane, jobs):
         (MODEL | {"model": {"name": "cnn", "factory": "a:b"}}, "exactly one of name, factory and file"),
         (MODEL | {"model": {"file": "a.keras", "args": {"a": 1}}}, "not with file"),
         (MODEL | {"model": {"name": "cnn", "skipMismatch": True}}, "needs weights"),
+        (MODEL | {"model": {"name": "cnn", "initFrom": ["a"]}}, "only for voted-perceptron"),
+        (
+            MODEL | {"data": {"format": "csv", "path": "a", "label": "a", "features": ["b"], "ignore": ["c"]}},
+            "not both",
+        ),
         (MODEL | {"data": {}}, "exactly one of format, name and factory"),
         (MODEL | {"data": {"format": "npz"}}, "needs a path"),
         (MODEL | {"data": {"format": "csv", "path": "a.csv"}}, "needs label"),

@@ -1,5 +1,6 @@
-"""What the API server refuses at apply, beyond the schema. The models check the same for local runs."""
+"""What the API server refuses at apply, beyond the schema. The operator reports what only the models can check."""
 
+from layerwise.api.ensemble import VOTED_PERCEPTRON
 from layerwise.api.names import MAX_NAME_LENGTH
 
 _ROLES = ("chief", "workers", "parameterServers", "evaluator")
@@ -88,6 +89,10 @@ RULES: dict[tuple[str, ...], list[dict[str, str]]] = {
         _one_of("name", "factory", "file"),
         _rule("!has(self.file) || !has(self.args)", "args go with name or factory, not with file"),
         _rule("!self.skipMismatch || has(self.weights)", "skipMismatch needs weights"),
+        _rule(
+            f"!has(self.initFrom) && !has(self.memcached) || self.?name.orValue('') == '{VOTED_PERCEPTRON}'",
+            f"initFrom and memcached are only for {VOTED_PERCEPTRON}",
+        ),
         _names_an_object("configMap"),
     ],
     ("spec", "data"): [
@@ -97,6 +102,7 @@ RULES: dict[tuple[str, ...], list[dict[str, str]]] = {
             "self.?format.orValue('') != 'csv' || has(self.label)",
             "format csv needs label, the name of the column to predict",
         ),
+        _rule("!has(self.features) || !has(self.ignore)", "give features or ignore, not both"),
         _names_an_object("claimName"),
         _stays_in_claim("path"),
     ],
