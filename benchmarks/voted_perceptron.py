@@ -30,7 +30,7 @@ from layerwise_trainer.data.idx import idx_array  # noqa: E402
 from layerwise_trainer.serving.prediction import predict  # noqa: E402
 from layerwise_trainer.serving.saved import load_saved  # noqa: E402
 
-HIDDEN, BATCH = 32, 128
+HIDDEN, BATCH, EPOCHS = 32, 128, 2
 
 
 def seconds(work):
@@ -47,7 +47,7 @@ def with_layerwise(nets, data, rows, labels):
     spec = {
         "model": {"name": "voted-perceptron", "args": {"nets": nets, "hidden": [HIDDEN]}},
         "data": {"format": "idx", "path": str(data.resolve())},
-        "training": {"batchSize": BATCH, "epochs": 2},
+        "training": {"batchSize": BATCH, "epochs": EPOCHS},
     }
     job = {"apiVersion": "layerwise.dev/v1alpha1", "kind": "TrainingJob", "metadata": {"name": "voted"}, "spec": spec}
     with tempfile.TemporaryDirectory() as folder:
@@ -61,8 +61,10 @@ def with_layerwise(nets, data, rows, labels):
 
 def with_scikit_learn(nets, data, rows, labels):
     x = scaled(rows)
-    models = [MLPClassifier((HIDDEN,), "logistic", batch_size=BATCH, max_iter=1, random_state=n) for n in range(nets)]
-    training = seconds(lambda: [model.fit(x, labels) for model in models])
+    models = [
+        MLPClassifier((HIDDEN,), "logistic", batch_size=BATCH, max_iter=EPOCHS, random_state=n) for n in range(nets)
+    ]
+    training = seconds(lambda: [model.fit(x, labels) for model in models]) / EPOCHS
     return training, seconds(lambda: [sum(model.predict_proba(x) for model in models) for x in [scaled(rows)]])
 
 

@@ -9,6 +9,8 @@ from layerwise_trainer.ensemble.nets import Shape
 _FLOAT_BYTES = 4
 # A row as it was read (perhaps in float64), as float32, and as a tensor.
 _INPUT_COPIES = 4
+# To predict, a row stays as it was read: in float64 at worst, which a reader may have to gather from parts.
+_STORED_COPIES = 3
 # A layer's sums, their activations, and the copy that the batched product transposes.
 _ACTIVATION_COPIES = 3
 # The slices' answers, those joined, and the previous buffer's, which the writer still holds.
@@ -38,7 +40,7 @@ def prediction_rows(shape: Shape) -> int:
     allowance = allowance_bytes()
     # The buffer is evaluated in slices, whose activations may take an eighth of the allowance.
     taken = _resident_bytes() + _HEADROOM_BYTES + allowance // 8
-    row_bytes = _FLOAT_BYTES * (_INPUT_COPIES * shape.widths[0] + _ANSWER_COPIES * shape.widths[-1])
+    row_bytes = _FLOAT_BYTES * (_STORED_COPIES * shape.widths[0] + _ANSWER_COPIES * shape.widths[-1])
     # Much of what is resident is TensorFlow's code, which the kernel can drop, so a small buffer always fits.
     return max(1, max(allowance // 32, min(allowance // 2, allowance - taken)) // row_bytes)
 
