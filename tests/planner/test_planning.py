@@ -299,3 +299,8 @@ def test_nodes_with_all_the_room_that_the_job_could_use_are_one_kind():
     small = job(64, role(2, resources={"requests": {"cpu": 1}}), 0)
     assert len(pose(small, stored_graph("cnn"), cluster).cluster.kinds) == 1
     assert len(pose(job(64, 2, 0), stored_graph("cnn"), cluster).cluster.kinds) == 64
+
+
+def test_a_small_model_fits_a_limit_of_one_gibibyte():
+    plan = make_plan(job(64, role(1, resources={"limits": {"memory": "1Gi"}}), 0), stored_graph("cnn"), SLOW)
+    assert list(shares(plan).values()) == [64]

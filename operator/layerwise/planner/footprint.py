@@ -5,7 +5,9 @@ from layerwise.api.figures import MIB
 from layerwise.api.graph import LayerGraph
 
 # Peak resident sizes of real tasks, with the shared libraries counted in each. The GPU's figures are estimates.
-PROCESS_BYTES = 900 * MIB
+PROCESS_BYTES = 1024 * MIB
+RECLAIMABLE_BYTES = 450 * MIB
+"""The libraries' part of that, which the kernel drops before it enforces a container's limit."""
 GPU_LIBRARY_BYTES = 2048 * MIB
 GPU_CONTEXT_BYTES = 700 * MIB
 GPU_STAGED_SHARE = 0.25

@@ -11,7 +11,7 @@ from layerwise.api.figures import MIB
 from layerwise.api.graph import LayerGraph
 from layerwise.planner.cluster import CHIEF_CORES, Cluster, Kind, Seat, Team
 from layerwise.planner.devices import GpuPool
-from layerwise.planner.footprint import GPU_CONTEXT_BYTES, GPU_LIBRARY_BYTES, GPU_STAGED_SHARE
+from layerwise.planner.footprint import GPU_CONTEXT_BYTES, GPU_LIBRARY_BYTES, GPU_STAGED_SHARE, RECLAIMABLE_BYTES
 
 # These rates are fitted to CPU runs (benchmarks/plan_accuracy.py). Those for GPUs are estimates.
 _CPU_OPERATION_SECONDS = 6e-6
@@ -223,7 +223,8 @@ def _budgets(cluster: Cluster, tasks: list[_Task]) -> list[tuple[Budget, list[_T
         budgets.append(host("memory", free - sum(demand.requests.get("memory", 0) for demand in demands), unstated))
     for task, demand in zip(tasks, demands, strict=True):
         if "memory" in demand.limits and not node.is_local:
-            budgets.append(host("memory within its template's limit", demand.limits["memory"], [task]))
+            limit, _ = host("memory within its template's limit", demand.limits["memory"], [task])
+            budgets.append((limit._replace(fixed=limit.fixed - RECLAIMABLE_BYTES), [task]))
         if gpu := task.seat.gpu:
             servers = ((task.number, 1.0),) if task.role == "ps" else ()
             on_gpu = Budget("GPU memory", gpu.memory_mib * MIB, GPU_CONTEXT_BYTES, float(not servers), 0, servers)

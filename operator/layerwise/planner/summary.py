@@ -88,7 +88,7 @@ def layer_spans(plan: Plan, most: int) -> list[LayerSpan]:
         layer = layers[index]
         return layer.predicted_seconds / total_seconds + layer.wire_bytes / (plan.predicted.wire_bytes or 1)
 
-    alone = set(sorted(range(len(layers)), key=weight, reverse=True)[: most if len(layers) <= most else most // 3])
+    alone = set(sorted(range(len(layers)), key=weight, reverse=True)[: most if len(layers) <= most else most // 4])
 
     def run_of(index: int) -> tuple[int, str]:
         layer = layers[index]
@@ -107,5 +107,5 @@ def _span(layers: Sequence[LayerPlacement]) -> LayerSpan:
         place=place_of(lead) if len(places) == 1 else ", ".join(modes),
         seconds=sum(layer.predicted_seconds for layer in layers),
         wire_bytes=sum(layer.wire_bytes for layer in layers),
-        reason=f"{lead.name}: {lead.reason}" if layers[1:] else lead.reason,
+        reason="" if layers[1:] else lead.reason,
     )
