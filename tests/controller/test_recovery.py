@@ -71,8 +71,8 @@ def test_a_pod_that_always_runs_out_of_memory_fails_the_job_after_exactly_its_re
         job.start(attempt)
         if attempt == 2:
             operator.kill()
+            job.exit("chief-0", 1, message=LOST)
         job.exit("worker-1", 137, "OOMKilled", "step 1\nAllocation of 9 GB exceeds free memory\n\n")
-        job.exit("chief-0", 1, message=LOST)
         operator.start()
     job.reaches("Failed", reason="BackoffLimitExceeded", retries=2)
     until(lambda: not job.pods())
