@@ -23,7 +23,7 @@ def build():
 """
 TRAINING = {"batchSize": 60, "seed": 5, "optimizer": {"name": "sgd", "learningRate": 0.002, "momentum": 0.9}}
 MODES = {"shared": "AllReduce", "pulled": "ParameterServer", "hosted": "Hosted"}
-PEER_TIMEOUT_SECONDS = 12
+PEER_TIMEOUT_SECONDS = 15
 TOLERANCE = 2e-5
 
 # The kernel shields a container's first process from its neighbours' signals, unless the pod shares its processes.
@@ -113,7 +113,7 @@ def test_it_resumes_with_more_workers_and_a_late_server_and_ends_with_undisturbe
     wait_for(lambda: not job.pods(), "the pods to go")
     steps = job.status["step"] + 50
 
-    late = POD | {"initContainers": [container(f"sleep {PEER_TIMEOUT_SECONDS + 10}", "late")]}
+    late = POD | {"initContainers": [container(f"sleep {PEER_TIMEOUT_SECONDS + 15}", "late")]}
     job.edit(
         runPolicy={"suspend": False},
         training={"steps": steps},
