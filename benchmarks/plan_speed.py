@@ -70,15 +70,15 @@ def job(workers: int | None, servers: int | None) -> TrainingJob:
 
 
 def main() -> None:
-    print("| Layers | Nodes | Counts | Chosen | Seconds (median of 3) |\n|---|---|---|---|---|")
+    print("| Layers | Nodes | Counts | Chosen | CPU seconds (median of 3) |\n|---|---|---|---|---|")
     for layers in (1, 20, 500, 5000):
         graph = network(layers)
         for busy, counts in ((False, (None, None)), (True, (None, None)), (True, (32, 8))):
             nodes, seconds = cluster(1000, busy=busy), []
             for _ in range(3):
-                started = time.perf_counter()
+                started = time.process_time()
                 plan = make_plan(job(*counts), graph, nodes)
-                seconds.append(time.perf_counter() - started)
+                seconds.append(time.process_time() - started)
             chosen = f"{len(plan.tasks_of('worker'))} + {len(plan.tasks_of('ps'))}"
             row = f"{layers:,}", f"1,000 {'busy' if busy else 'empty'}", "given" if counts[0] else "open", chosen
             print(f"| {' | '.join(row)} | {statistics.median(seconds):.3f} |", flush=True)
