@@ -50,7 +50,14 @@ build() {
 buildah inspect --type image localhost/base &>/dev/null || make_base
 export TMPDIR=$folder/tmp
 mounts=()
-for path in "$@"; do mounts+=(--volume "$path:/usr/local/lib/python3.11/dist-packages/${path##*/}:ro"); done
+for path in "$@"; do
+  access=ro
+  if [[ $path == *.dist-info ]]; then # the installer notes there that the package was asked for
+    cp -r "$path" "$TMPDIR/"
+    path=$TMPDIR/${path##*/} access=rw
+  fi
+  mounts+=(--volume "$path:/usr/local/lib/python3.11/dist-packages/${path##*/}:$access")
+done
 
 # The images are unpacked once. Each node starts from hard links to the result.
 printf 'version = 2\ndisabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"]\n' >"$folder/containerd.toml"
