@@ -76,7 +76,7 @@ def accuracy() -> None:
 
 def cost() -> None:
     works = {
-        "softmax": (partial(train, {"name": "softmax"}, {"format": "synthetic", "examples": 10**7}, steps=10_000), 6),
+        "softmax": (partial(train, {"name": "softmax"}, {"format": "synthetic", "examples": 10**7}, steps=10_000), 14),
         "alexnet": (
             partial(train, {"name": "alexnet"}, {"format": "synthetic"}, batchSize=ROWS, steps=22, optimizer=SGD),
             4,

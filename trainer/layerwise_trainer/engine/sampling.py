@@ -17,7 +17,7 @@ from layerwise_trainer.timing.attribution import KEPT_SAMPLES, Credit, Sample, c
 
 # Time between samples, as a multiple of what the last one cost.
 _SPACING = 100
-SAMPLE_SECONDS = 0.02
+SAMPLE_SECONDS = 0.003
 """Steps shorter than this are sampled several at a time, since the first after a pause finds cold caches."""
 
 
