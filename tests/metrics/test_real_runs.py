@@ -28,7 +28,8 @@ def test_a_run_with_slow_input_is_diagnosed_as_such_and_every_query_gives_its_fi
         tmp_path,
         filters=8,
         data={"factory": "faults:slow_input", "examples": 64},
-        training={"batchSize": 8, "steps": 16, "shuffle": False},
+        # Well past the 32 batches that a worker can queue while the model is being traced.
+        training={"batchSize": 8, "steps": 80, "shuffle": False},
         parameterServers={"replicas": 1},
         placement={"overrides": [{"layer": "fc1", "mode": "Hosted"}]},
     )
