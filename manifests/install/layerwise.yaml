@@ -482,6 +482,13 @@ spec:
                     - mixed_bfloat16
                     type: string
                     description: The Keras dtype policy. Defaults to the model's own.
+                  kernels:
+                    description: '`Fast` computes some convolutions and normalisations in quicker ways, which round differently.'
+                    enum:
+                    - Fast
+                    - Stock
+                    type: string
+                    default: Fast
                   checkpointEverySeconds:
                     description: Time between checkpoints. Zero saves after every step.
                     minimum: 0

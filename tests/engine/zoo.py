@@ -4,6 +4,8 @@ import keras
 import numpy as np
 from keras import layers, ops
 
+from layerwise_trainer.models.layers import ResponseNormalization
+
 ROWS = 26
 
 
@@ -155,6 +157,20 @@ def uneven():
         layers.Dense(4, name="fc"),
     ]
     return _classifier(keras.Sequential(stack)), _images(32, rows=64)
+
+
+def every_kernel():
+    """A layer for each of the faster kernels. It is smooth, since rounding can flip a ReLU that is almost zero."""
+    stack = [
+        keras.Input((12, 12, 3)),
+        layers.Conv2D(192, 1, activation="tanh", name="pointwise"),
+        layers.Conv2D(192, 3, padding="same", activation="tanh", name="tiled"),
+        ResponseNormalization(alpha=0.1, name="response"),
+        layers.Conv2D(16, 3, strides=2, groups=2, name="grouped"),
+        layers.GlobalAveragePooling2D(name="pool"),
+        layers.Dense(4, name="fc"),
+    ]
+    return _classifier(keras.Sequential(stack)), _images(12)
 
 
 def model(kind, **args):

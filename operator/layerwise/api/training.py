@@ -110,6 +110,8 @@ class TrainingSpec(Spec):
     """Each class's weight in the training loss, by name or number. The others weigh 1."""
     precision: Literal["float32", "mixed_float16", "mixed_bfloat16"] | None = None
     """The Keras dtype policy. Defaults to the model's own."""
+    kernels: Literal["Fast", "Stock"] = "Fast"
+    """`Fast` computes some convolutions and normalisations in quicker ways, which round differently."""
     checkpoint_every_seconds: float = Field(default=600, ge=0)
     """Time between checkpoints. Zero saves after every step."""
     keep_checkpoints: PositiveInt = 2

@@ -22,6 +22,7 @@ from layerwise_trainer.inspection.units import BACKWARD_SCOPE, read_mark
 LARGE_BYTES = 1 << 20
 """From this size on, a tensor's bytes cost more than a message or an operation does."""
 _MOST_PIECES = 16
+_MEASURES = ("Shape", "Size", "Rank")
 
 _GRADIENT_OF = re.compile(rf"{BACKWARD_SCOPE}/(.+?)_grad(?:_\d+)?/")
 
@@ -62,6 +63,7 @@ class _Cutter:
         self._template, self._layout, self._cut = template, layout, Cut()
         self._weights = {tensor.op.name: position for position, tensor in enumerate(template.weights)}
         self._joint_names: set[str] = set()
+        self._staged: set[str] = set()
         self._downstream_of_layers: set[str] = set()
         self._pieces: dict[int, int] = defaultdict(int)
         self._pending_bytes = 0
@@ -125,6 +127,9 @@ class _Cutter:
             default=0,
         )
         place = cut.places[name] = Place(turn, self._pieces[turn] if site == WORKERS else 0, site)
+        if operation.type in _MEASURES and sources[0] in self._staged:
+            # Taken beside the tensor, a shape neither keeps it in memory nor makes it travel.
+            place = cut.places[name] = cut.places[sources[0]]
         if read_mark(name) or any(source in self._downstream_of_layers for source in sources):
             self._downstream_of_layers.add(name)
         if kind:
@@ -132,6 +137,7 @@ class _Cutter:
             cut.joints.append(Joint(kind, operation, place))
             return
         cut.stages[place].append(operation)
+        self._staged.add(name)
         if site == WORKERS:
             self._pending_bytes += self._travelling.get(name, 0)
             if self._pending_bytes >= self._piece_bytes:

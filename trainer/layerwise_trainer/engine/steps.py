@@ -16,6 +16,7 @@ from layerwise_trainer.engine.state import State
 from layerwise_trainer.engine.template import trace_training, trace_validation
 from layerwise_trainer.engine.updates import Updates
 from layerwise_trainer.inspection.units import OWN_MARK, Unit
+from layerwise_trainer.kernels.substitution import Use, faster_kernels
 from layerwise_trainer.workload import Workload
 
 # The values of keras.optimizers.LossScaleOptimizer.
@@ -35,12 +36,19 @@ class Trained(NamedTuple):
 
 
 class Steps:
-    def __init__(self, workload: Workload, units: Sequence[Unit], layout: Layout, state: State) -> None:
+    def __init__(self, workload: Workload, units: Sequence[Unit], layout: Layout, state: State, fast: bool) -> None:
         self._workload, self._units, self._layout, self._state = workload, units, layout, state
         self._updates = Updates(workload.recipe, units, layout, state)
         # The loop runs on a worker, so that the chief takes no part in a step.
         self._home = layout.workers[0].cpu
-        self.template = trace_training(workload, units)
+        rows = max(1, workload.batch_size // (len(layout.workers) * layout.micro_batches))
+        self._uses = [
+            Use(unit.layer, all(member.device == member.cpu for member in layout.members(site)), rows)
+            for unit, site in zip(units, layout.unit_sites, strict=True)
+            if fast and not unit.is_model
+        ]
+        with faster_kernels(self._uses):
+            self.template = trace_training(workload, units)
 
     def training(self, queue: str, schedule: Schedule) -> Callable[[int, int, float, float, int], Trained]:
         """A function of the first step, the count of steps, the rate's factor, the loss scale and its age."""
@@ -79,7 +87,8 @@ class Steps:
 
     def validation(self, queue: str, schedule: Schedule) -> "Validation":
         metrics = self._workload.recipe.metrics()
-        template = trace_validation(self._workload, self._units, metrics)
+        with faster_kernels(self._uses):
+            template = trace_validation(self._workload, self._units, metrics)
         program, take = compile_template(template, self._layout), self._taker(queue, schedule.batch_size)
 
         def validate(count: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:

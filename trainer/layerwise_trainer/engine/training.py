@@ -67,7 +67,7 @@ class Training:
         if checkpoint:
             checkpoint.restore_optimizer(self.state)
             progress.report = (checkpoint.header.report or progress.report).model_copy(update={"phase": "Starting"})
-        self._steps = Steps(workload, units, self.layout, self.state)
+        self._steps = Steps(workload, units, self.layout, self.state, fast=self._spec.kernels == "Fast")
         self._sampler = Sampler(
             cluster, self.layout, units, [layer.name for layer in plan.layers], self._steps.template.graph
         )

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, cast
 
@@ -94,15 +94,22 @@ def marking(units: Sequence[Unit], on_call: Callable[[int, Any], None]) -> Itera
         return wrapper
 
     # A model's scope would enclose those of its layers, so only a model without layers gets one.
-    layers = {n: unit.layer for n, unit in enumerate(units) if not (unit.is_model and unit.layer.layers)}
-    own_calls = {number: vars(layer).get("call") for number, layer in layers.items()}
-    for number, layer in layers.items():
-        vars(layer)["call"] = marked(number, layer.call)
+    with ExitStack() as stack:
+        for number, unit in enumerate(units):
+            if not (unit.is_model and unit.layer.layers):
+                stack.enter_context(overriding(unit.layer, "call", marked(number, unit.layer.call)))
+        yield
+
+
+@contextmanager
+def overriding(layer: keras.Layer, method: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Replace a method of one layer, without Keras's tracking of attributes."""
+    own = vars(layer).get(method)
+    vars(layer)[method] = replacement
     try:
         yield
     finally:
-        for number, layer in layers.items():
-            if own_calls[number] is None:
-                del vars(layer)["call"]
-            else:
-                vars(layer)["call"] = own_calls[number]
+        if own is None:
+            del vars(layer)[method]
+        else:
+            vars(layer)[method] = own

@@ -1,5 +1,6 @@
 """The two layers that AlexNet needs and Keras lacks, or runs slowly."""
 
+from functools import partial
 from typing import Any
 
 import keras
@@ -12,9 +13,15 @@ class GroupedConv2D(keras.layers.Conv2D):
     """`Conv2D` with the same weights and results, as one convolution per group: several times faster on a CPU."""
 
     def convolution_op(self, inputs: Any, kernel: Any) -> Any:
-        convolve = super().convolution_op
-        groups = zip(ops.split(inputs, self.groups, axis=-1), ops.split(kernel, self.groups, axis=-1), strict=True)
-        return ops.concatenate([convolve(part, filters) for part, filters in groups], axis=-1)
+        return convolve_by_group(self, inputs, kernel)
+
+
+def convolve_by_group(layer: keras.layers.Conv2D, inputs: Any, kernel: Any) -> Any:
+    convolve = partial(keras.layers.Conv2D.convolution_op, layer)
+    if layer.groups == 1:
+        return convolve(inputs, kernel)
+    groups = zip(ops.split(inputs, layer.groups, axis=-1), ops.split(kernel, layer.groups, axis=-1), strict=True)
+    return ops.concatenate([convolve(part, filters) for part, filters in groups], axis=-1)
 
 
 @keras.saving.register_keras_serializable("layerwise")

@@ -8,7 +8,7 @@ import tensorflow as tf
 from layerwise.api.report import LayerTiming
 from layerwise_trainer.inspection.costs import is_product
 from layerwise_trainer.inspection.units import Phase, read_mark
-from layerwise_trainer.timing.trace import OperationTime
+from layerwise_trainer.timing.trace import COMPILED, OperationTime
 
 Credit = tuple[int, Phase] | None
 """A unit and a phase, or None for work that belongs to no layer."""
@@ -23,8 +23,15 @@ def credit(times: Iterable[OperationTime], graph: tf.Graph) -> Sample:
     """Sum the times of the operations of `graph`, and of those made from them, by layer and phase."""
     seconds: dict[Credit, float] = defaultdict(float)
     for name, kind, time in times:
-        seconds[read_mark(_fused_product(name, graph) if is_product(kind) else name)] += time
+        origin = _caller(name, graph) if kind == COMPILED else _fused_product(name, graph) if is_product(kind) else name
+        seconds[read_mark(origin)] += time
     return seconds
+
+
+def _caller(module: str, graph: tf.Graph) -> str:
+    """The operation that calls a compiled function. XLA's name for a function keeps its serial number."""
+    calls = (operation for operation in graph.get_operations() if operation.type.endswith("PartitionedCall"))
+    return next((str(c.name) for c in calls if f"_{c.get_attr('f').name.rpartition('_')[2]}_" in module), module)
 
 
 def _fused_product(name: str, graph: tf.Graph) -> str:

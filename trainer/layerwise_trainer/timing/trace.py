@@ -21,6 +21,9 @@ _NOT_WORK: tuple[str, ...] = (
 )
 _NOT_WORK += ("While", "StatelessWhile", "If", "StatelessIf", "IteratorGetNext")
 
+COMPILED = "XlaModule"
+"""The type of an OperationTime that is for a function which XLA compiled, and has XLA's name for that."""
+
 
 class OperationTime(NamedTuple):
     name: str
@@ -60,7 +63,8 @@ def read(xspace: bytes, named: str = "") -> list[OperationTime]:
     launched = {span.label for span in kernels}
     on_host = [span for plane in planes if plane.name == "/host:CPU" for span in _host_spans(plane)]
     spans = kernels + [span for span in on_host if span.label not in launched]
-    seconds = _share([span for span in spans if named in span.label])
+    compiled = [span for plane in planes if plane.name == "/host:CPU" for span in _compiled_spans(plane)]
+    seconds = _share([span for span in spans if named in span.label] + compiled)
     return [OperationTime(label.rpartition(":")[0], label.rpartition(":")[2], time) for label, time in seconds.items()]
 
 
@@ -85,15 +89,30 @@ def _host_spans(plane: Any) -> Iterator[_Span]:
         )
 
 
+def _compiled_spans(plane: Any) -> Iterator[_Span]:
+    """A call of XLA on a CPU has no event with the operation's name. Those of its parts name the function."""
+    runs = {key for key, about in plane.event_metadata.items() if about.name.startswith("CpuExecutable::Execute")}
+    for line in plane.lines if runs else ():
+        run = None
+        for event in line.events:
+            if event.metadata_id in runs:
+                run = event
+            elif run and (module := _stat(plane, event, "hlo_module")):
+                yield _span(f"{module}:{COMPILED}", line, run)
+                run = None
+
+
 def _kernel_spans(plane: Any) -> Iterator[_Span]:
-    keys = {key for key, about in plane.stat_metadata.items() if about.name == "tf_op"}
     for line in plane.lines:
         if line.name.startswith("Stream"):  # the other lines are derived from these
             for event in line.events:
-                for stat in event.stats:
-                    if stat.metadata_id in keys:
-                        label = stat.str_value or plane.stat_metadata[stat.ref_value].name
-                        yield _span(label if ":" in label else f"{label}:", line, event)
+                if label := _stat(plane, event, "tf_op"):
+                    yield _span(label if ":" in label else f"{label}:", line, event)
+
+
+def _stat(plane: Any, event: Any, name: str) -> str | None:
+    found = (stat for stat in event.stats if plane.stat_metadata[stat.metadata_id].name == name)
+    return next((stat.str_value or plane.stat_metadata[stat.ref_value].name for stat in found), None)
 
 
 def _share(spans: list[_Span]) -> dict[str, float]:

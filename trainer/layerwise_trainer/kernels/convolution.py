@@ -1,0 +1,40 @@
+"""Two-dimensional convolutions on a CPU."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from layerwise_trainer.kernels import winograd
+from layerwise_trainer.models.layers import GroupedConv2D, convolve_by_group
+
+
+def is_plain(layer: keras.Layer) -> bool:
+    """Whether the layer is a Conv2D that has not redefined its convolution."""
+    known = keras.layers.Conv2D.convolution_op, GroupedConv2D.convolution_op
+    return (
+        isinstance(layer, keras.layers.Conv2D)
+        and type(layer).convolution_op in known
+        and layer.data_format == "channels_last"
+    )
+
+
+def tiled(layer: keras.layers.Conv2D, output_shape: tuple[int | None, ...], rows: int) -> winograd.Choice | None:
+    _, height, width, _ = output_shape
+    if layer.compute_dtype != "float32" or {*layer.strides, *layer.dilation_rate} != {1} or not (height and width):
+        return None
+    return winograd.choose(rows, height, width, tuple(layer._kernel.shape), layer.groups)
+
+
+def convolve(layer: keras.layers.Conv2D, rows: int, images: tf.Tensor, kernel: Any) -> tf.Tensor:
+    """Stands in for `layer.convolution_op`, on about `rows` images at a time."""
+    kernel = keras.ops.convert_to_tensor(kernel)
+    if images.shape.rank == 4 and images.shape[1:].is_fully_defined():
+        shape = layer.compute_output_shape(tuple(images.shape))
+        if choice := tiled(layer, shape, rows):
+            return winograd.convolve(images, kernel, choice.tiling)
+        if {*layer.kernel_size, *layer.strides, layer.groups} == {1}:
+            # As a matrix product, it needs no change of layout on the way in and out.
+            pixels = tf.reshape(images, (-1, images.shape[-1]))
+            return tf.reshape(pixels @ tf.reshape(kernel, kernel.shape[2:]), (-1, *shape[1:]))
+    return convolve_by_group(layer, images, kernel)

@@ -1,0 +1,35 @@
+"""Which layers get a faster kernel."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import keras
+
+from layerwise_trainer.inspection.units import overriding
+from layerwise_trainer.kernels.convolution import convolve, is_plain
+from layerwise_trainer.kernels.normalization import normalize_batch, normalize_response
+from layerwise_trainer.models.layers import ResponseNormalization
+
+
+class Use(NamedTuple):
+    layer: keras.Layer
+    on_cpu: bool
+    rows: int
+    """About how many it computes at a time."""
+
+
+@contextmanager
+def faster_kernels(uses: list[Use]) -> Iterator[None]:
+    """Inside, these layers and those that they are made of trace to quicker operations with the same results."""
+    with ExitStack() as stack:
+        for outer, on_cpu, rows in uses:
+            for layer in outer._flatten_layers():
+                if type(layer) is keras.layers.BatchNormalization:
+                    stack.enter_context(overriding(layer, "call", partial(normalize_batch, layer)))
+                elif on_cpu and type(layer) is ResponseNormalization and layer.compute_dtype == "float32":
+                    stack.enter_context(overriding(layer, "call", partial(normalize_response, layer)))
+                elif on_cpu and is_plain(layer):
+                    stack.enter_context(overriding(layer, "convolution_op", partial(convolve, layer, rows)))
+        yield
