@@ -489,6 +489,13 @@ spec:
                     - Stock
                     type: string
                     default: Fast
+                  transferPrecision:
+                    description: '`bfloat16` halves what travels between tasks, by rounding it. Results then depend on the placement.'
+                    enum:
+                    - float32
+                    - bfloat16
+                    type: string
+                    default: float32
                   checkpointEverySeconds:
                     description: Time between checkpoints. Zero saves after every step.
                     minimum: 0
@@ -546,6 +553,10 @@ spec:
                           minimum: 0
                           type: integer
                           description: The index of the server that must hold it.
+                        split:
+                          description: Divides a Hosted `Dense` or `Embedding` among all the servers.
+                          type: boolean
+                          default: false
                   microBatches:
                     type: integer
                     description: Parts of each worker's share that overlap in a step. Chosen by the planner when left out.

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from layerwise.api.job import TrainingJob
-from layerwise.api.plan import LayerPlacement, Plan, Prediction, Task
+from layerwise.api.plan import LayerPlacement, Plan, Prediction, Task, TaskGpu
 from layerwise_trainer.engine.chief import lead
 from layerwise_trainer.engine.cluster import LocalCluster
 from layerwise_trainer.inspection.graph import inspect_workload
@@ -40,15 +40,22 @@ def graph_of(job):
     return inspect_workload(load_workload(job, ROOT))
 
 
-def plan_of(job, default="AllReduce", modes=None, shares=(1, 1), servers=1, micro_batches=1):
-    """`modes` maps a layer to a mode, or to a mode and a server. A list of modes is dealt out to the layers in turn."""
+def plan_of(job, default="AllReduce", modes=None, shares=(1, 1), servers=1, micro_batches=1, gpus=()):
+    """`modes` maps a layer to a mode, or to a mode and its servers. A list of modes is dealt out to the layers in turn.
+
+    `gpus` has a count for each worker.
+    """
     placements = []
     for number, layer in enumerate(graph_of(job).layers):
         choice = (modes or {}).get(layer.name, default[number % len(default)] if isinstance(default, list) else default)
-        mode, server = (choice, 0) if isinstance(choice, str) else choice
-        placements.append(LayerPlacement(name=layer.name, mode=mode, server=None if mode == "AllReduce" else server))
+        mode, server, *others = (choice, 0) if isinstance(choice, str) else choice
+        where = {} if mode == "AllReduce" else {"server": server, "split_among": [server, *others] if others else []}
+        assert layer.splittable or not others
+        placements.append(LayerPlacement(name=layer.name, mode=mode, **where))
     tasks = [Task(role="chief", index=0), *(Task(role="ps", index=index) for index in range(servers))]
     tasks += [Task(role="worker", index=index, batch_share=share) for index, share in enumerate(shares)]
+    for task, count in zip(tasks[1 + servers :], gpus, strict=False):
+        task.gpu = TaskGpu(resource="nvidia.com/gpu", count=count)
     return Plan(
         tasks=tasks, layers=placements, micro_batches=micro_batches, predicted=Prediction(step_seconds=1, wire_bytes=0)
     )

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from layerwise.api.errors import InputError, InterruptedRunError, LayerwiseError
-from layerwise_trainer.engine import state
+from layerwise_trainer.engine import stored
 from layerwise_trainer.files import claim_folder
 from tests.engine.jobs import assert_same_weights, fit_in_keras, job_of, plan_of, saved_weights, train_here
 
@@ -101,7 +101,7 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
 
 
 def test_large_weights_travel_in_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(state, "_CHUNK_BYTES", 500)
+    monkeypatch.setattr(stored, "_CHUNK_BYTES", 500)
     train(tmp_path, job_of("small", steps=2))
     train(tmp_path)
     with np.load(tmp_path / "checkpoints/step-000000000006.npz") as saved:

@@ -10,6 +10,7 @@ from tests.engine.tasks import real_tasks
 
 MIXED = ["AllReduce", ("ParameterServer", 1), ("Hosted", 0), ("Hosted", 1), ("ParameterServer", 0)]
 DENSE_HOSTED = {"conv1": ("ParameterServer", 1), "fc1": ("Hosted", 0), "fc2": ("Hosted", 1), "fc3": ("Hosted", 1)}
+SPLIT = dict.fromkeys(["table", "widen", "narrow"], ("Hosted", 0, 1))
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +68,29 @@ def test_a_checkpoint_resumes_under_another_placement(train, tmp_path):
     report = train(job, plan_of(job, "ParameterServer", shares=(1,)), tmp_path)["report"]
     assert (report.resumed_from_step, report.steps) == (4, 6)
     assert_matches_keras(job, report, tmp_path)
+
+
+def test_split_layers_give_the_weights_of_one_process_across_checkpoints(train, tmp_path):
+    job = job_of("wide")
+    split = plan_of(job, modes=SPLIT, servers=2, micro_batches=2)
+    seen = train(job_of("wide", steps=2), split, tmp_path)
+    # Each server does the lookups, and of both kernels two products for each micro-batch and one for the gradient.
+    for server in ("ps 0", "ps 1"):
+        kinds = [kind for _, kind, _ in seen["operations"][server]]
+        assert (sum("MatMul" in kind for kind in kinds), kinds.count("ResourceGather")) == (10, 4)
+    train(job_of("wide", steps=3), plan_of(job, "Hosted"), tmp_path)
+    assert_matches_keras(job, train(job, split, tmp_path)["report"], tmp_path)
+
+
+@pytest.mark.parametrize(
+    "placement",
+    [{"default": "ParameterServer"}, {"shares": (1, 1, 1), "servers": 0}],
+    ids=["weights-down-and-up", "reduce-scatter"],
+)
+def test_bfloat16_transfers_halve_the_traffic_and_change_the_weights_little(train, tmp_path, placement):
+    job = job_of("convnet", transferPrecision="bfloat16")
+    assert 4_565_000 <= train(job, plan_of(job, **placement), tmp_path)["bytes"] <= 4_900_000
+    assert_same_weights(saved_weights(tmp_path), fit_in_keras(job)[0], tolerance=3e-3)
 
 
 def test_operations_run_where_the_plan_says(train, tmp_path):

@@ -96,3 +96,10 @@ def test_an_operation_that_fails_on_the_data_is_named(tmp_path):
     job = job_of("beyond_its_table")
     with pytest.raises(InputError, match=r"is not in \[0, 30\)"):
         train_here(job, plan_of(job, modes={"embedding": "Hosted"}), tmp_path)
+
+
+@pytest.mark.parametrize("clipping", [("clipvalue", 0.01), ("clipnorm", 0.05)])
+def test_a_tables_gradient_is_clipped_as_keras_clips_it(tmp_path, clipping):
+    job = job_of("wide", {"clipping": clipping}, epochs=1)
+    train_here(job, plan_of(job, modes={"table": "Hosted"}), tmp_path)
+    assert_same_weights(saved_weights(tmp_path), fit_in_keras(job)[0])

@@ -76,6 +76,20 @@ def recommender():
     return model, (inputs, (random.normal(size=(ROWS, 1)).astype("float32"), random.integers(3, size=ROWS)))
 
 
+def wide(policy="float32", clipping=("global_clipnorm", 1.0)):
+    """Every layer with weights but the last can be split: a table, a kernel by columns, and one by rows."""
+    stack = [
+        keras.Input((7,), dtype="int32"),
+        layers.Embedding(31, 40, name="table"),
+        layers.Flatten(name="flatten", dtype=policy),
+        layers.Dense(1001, activation="tanh", name="widen", kernel_regularizer="l2", dtype=policy),
+        layers.Dense(270, activation="tanh", name="narrow", dtype=policy),
+        layers.Dense(4, name="fc", kernel_constraint="max_norm"),
+    ]
+    optimizer = keras.optimizers.Adam(0.002, epsilon=1e-3, **dict([clipping]))
+    return _classifier(keras.Sequential(stack), optimizer), _tokens()
+
+
 def transformer():
     """A tagger with masks that reach the loss, and a block that is used twice."""
     tokens = keras.Input((7,), dtype="int32")

@@ -146,6 +146,8 @@ def load_workload(job: TrainingJob, folder: Path) -> Workload:
         views=views,
         average_views=partial(average_views, preprocessing.outputs, views) if views > 1 else None,
         data_memory_bytes=sum(source.memory_bytes for source in {part.source for part in parts if part}),
+        fast_kernels=training.kernels == "Fast",
+        half_transfers=training.transfer_precision == "bfloat16",
     )
     return adapt(workload, job, folder, exporter) if voted else workload
 

@@ -43,6 +43,8 @@ class Layer(Document):
     """Layers of one group share weights, and so must share a mode and a server."""
     not_hostable: str | None = None
     """Why the layer cannot be Hosted."""
+    splittable: bool = False
+    """Whether its weight can be divided among servers, with the same results."""
     batch_statistics: bool = False
     """Its result depends on the other rows of its share, so micro-batches would change it."""
     is_output: bool = False
@@ -58,6 +60,8 @@ class LayerGraph(Versioned):
     """Optimizer state as a multiple of the trainable weights: 0 for SGD, 1 with momentum, 2 for Adam."""
     half_precision: bool = False
     """Whether the model computes in 16 bits."""
+    half_transfers: bool = False
+    """Whether tensors are rounded to 16 bits to travel."""
     batch_size: PositiveInt | None = None
     """What `training.batchSize: auto` came to."""
     data_memory_bytes: NonNegativeInt = 0

@@ -14,6 +14,8 @@ class Override(Spec):
     """The mode that the layer must have."""
     server: NonNegativeInt | None = None
     """The index of the server that must hold it."""
+    split: bool = False
+    """Divides a Hosted `Dense` or `Embedding` among all the servers."""
 
 
 class PlacementSpec(Spec):

@@ -7,8 +7,10 @@ from layerwise.api.base import Document, Mode, Role, Versioned
 
 class TaskGpu(Document):
     resource: str
-    """The extended resource of which the pod requests one."""
+    """The extended resource that the pod requests."""
     model: str | None = None
+    count: PositiveInt = 1
+    """How many the task computes on. Each takes an equal part of a worker's share."""
 
 
 class Task(Document):
@@ -30,7 +32,7 @@ class Task(Document):
     busy_seconds: float = 0
     """Predicted work in one step."""
     gpu_memory_bytes: NonNegativeInt = 0
-    """Predicted peak memory on its GPU."""
+    """Predicted peak memory on each of its GPUs."""
 
 
 class LayerPlacement(Document):
@@ -38,6 +40,8 @@ class LayerPlacement(Document):
     mode: Mode
     server: NonNegativeInt | None = None
     """The index of the server that holds the layer. Null under AllReduce, and for unhosted layers without weights."""
+    split_among: list[NonNegativeInt] = []
+    """The servers that each hold a part of a split layer, `server` first. Empty if the layer is whole."""
     reason: str = ""
     predicted_seconds: float = 0
     """Forward, backward and update in one step, on the mean task that runs the layer."""
@@ -45,6 +49,11 @@ class LayerPlacement(Document):
     """Bytes that the layer puts on the network in one step, over all tasks."""
     cut_bytes: NonNegativeInt = 0
     """The part of `wireBytes` that is its inputs, and their gradients, travelling from or to another task."""
+
+    @property
+    def holders(self) -> list[int]:
+        """Every server that has the layer, or a part of it."""
+        return self.split_among or ([] if self.server is None else [self.server])
 
 
 class Prediction(Document):

@@ -112,6 +112,8 @@ class TrainingSpec(Spec):
     """The Keras dtype policy. Defaults to the model's own."""
     kernels: Literal["Fast", "Stock"] = "Fast"
     """`Fast` computes some convolutions and normalisations in quicker ways, which round differently."""
+    transfer_precision: Literal["float32", "bfloat16"] = "float32"
+    """`bfloat16` halves what travels between tasks, by rounding it. Results then depend on the placement."""
     checkpoint_every_seconds: float = Field(default=600, ge=0)
     """Time between checkpoints. Zero saves after every step."""
     keep_checkpoints: PositiveInt = 2

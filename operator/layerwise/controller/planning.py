@@ -97,7 +97,7 @@ class Planning:
             existing = {(pod.role, pod.index) for pod in self._pods.of(key)}
             for task in plan.tasks:
                 if (task.role, task.index) not in existing:
-                    gpu = {task.gpu.resource: 1} if task.gpu else {}
+                    gpu = {task.gpu.resource: task.gpu.count} if task.gpu else {}
                     add_usage(usage, task.node, {"cpu": task.cores, "memory": task.memory_bytes, "pods": 1, **gpu})
         return usage
 

@@ -70,8 +70,8 @@ def layer_rows(graph: LayerGraph | None, plan: Plan | None, report: Report | Non
         for placed in plan.layers:
             row = rows.setdefault(placed.name, LayerRow(placed.name))
             row.mode, row.predicted_seconds, row.wire_bytes = placed.mode, placed.predicted_seconds, placed.wire_bytes
-            row.runs_on = f"ps-{placed.server}" if placed.mode == "Hosted" else "workers"
-            row.device = devices.get(row.runs_on, "")
+            first = f"ps-{placed.server}" if placed.mode == "Hosted" else "workers"
+            row.runs_on, row.device = "servers" if placed.split_among else first, devices.get(first, "")
     for timing in report.layers if report else []:
         _add_timing(rows.setdefault(timing.name, LayerRow(timing.name)), timing)
     return list(rows.values())
@@ -95,10 +95,10 @@ def slowest_layers(rows: Sequence[LayerRow], most: int) -> list[LayerRow]:
 def task_rows(plan: Plan | None, report: Report | None) -> list[TaskRow]:
     rows: dict[str, TaskRow] = {}
     if plan:
-        server_bytes: Counter[int | None] = Counter()
+        server_bytes: Counter[int] = Counter()
         for placed in plan.layers:
-            server_bytes[placed.server] += placed.wire_bytes
-        worker_bytes = server_bytes.total() // max(1, len(plan.tasks_of("worker")))
+            server_bytes.update({server: placed.wire_bytes // len(placed.holders) for server in placed.holders})
+        worker_bytes = sum(placed.wire_bytes for placed in plan.layers) // max(1, len(plan.tasks_of("worker")))
         for task in plan.tasks:
             name = f"{task.role}-{task.index}"
             wire_bytes = {"chief": 0, "worker": worker_bytes, "ps": server_bytes[task.index]}[task.role]

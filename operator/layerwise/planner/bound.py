@@ -30,7 +30,9 @@ def bound_layout(problem: Problem, tasks: Sequence[Task]) -> Layout:
     seats: dict[Role, list[Seat]] = {"chief": [], "worker": [], "ps": []}
     for task in sorted(tasks, key=lambda task: task.index):
         kind = kinds[task.node]
-        pools = [pool for pool in kind.like.gpus if task.gpu and pool.resource == task.gpu.resource]
+        pools = [
+            pool.taken(task.gpu.count) for pool in kind.like.gpus if task.gpu and pool.resource == task.gpu.resource
+        ]
         if task.gpu and not pools:
             raise NoFitError(f"{task.role} {task.index} is bound to {task.node}, which has no {task.gpu.resource}")
         seats[task.role].append(Seat(kind, 0, pools[0] if pools else None, task.cores))
@@ -39,7 +41,7 @@ def bound_layout(problem: Problem, tasks: Sequence[Task]) -> Layout:
 
 def stand_in(task: Task) -> Node:
     """A node that is just what a task asks for, and has any amount of memory."""
-    allocatable = {"cpu": task.cores, "memory": "1Pi"} | ({task.gpu.resource: 1} if task.gpu else {})
+    allocatable = {"cpu": task.cores, "memory": "1Pi"} | ({task.gpu.resource: task.gpu.count} if task.gpu else {})
     labels = {"layerwise.dev/gpu-memory-mib": "1000000G"}
     if task.gpu:
         labels |= {"layerwise.dev/gpu-resource": task.gpu.resource, "layerwise.dev/gpu-model": task.gpu.model or ""}

@@ -4,6 +4,7 @@ A unit is a layer, or a group of layers that share weights. An assignment is an 
 """
 
 import difflib
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from layerwise.api.base import Mode
 from layerwise.api.errors import InputError
-from layerwise.api.graph import LayerGraph
+from layerwise.api.graph import Layer, LayerGraph
 from layerwise.api.placement import Override, PlacementSpec
 
 Floats = NDArray[np.float64]
@@ -49,6 +50,8 @@ class Choices:
     overrides: dict[int, Override]
     """By unit."""
     fewest_servers: int
+    split: frozenset[int]
+    """The layers that are divided among all servers. To the search, what is left of them runs on the workers."""
 
     def codes(self, unit: int, servers: int) -> list[int]:
         holders = range(servers) if self.pinned[unit] < 0 else [int(self.pinned[unit])]
@@ -62,8 +65,10 @@ class Choices:
         return in_mode & on_server
 
 
-def read_choices(graph: LayerGraph, placement: PlacementSpec, servers: int | None) -> Choices:
-    """`servers` is `parameterServers.replicas`."""
+def read_choices(
+    graph: LayerGraph, placement: PlacementSpec, servers: int | None, split: Collection[str] = ()
+) -> Choices:
+    """`servers` is `parameterServers.replicas`. `split` names layers to split besides those that overrides do."""
     if not graph.layers:
         raise InputError("the model has no layers")
     index_of = {layer.name: index for index, layer in enumerate(graph.layers)}
@@ -96,6 +101,8 @@ def read_choices(graph: LayerGraph, placement: PlacementSpec, servers: int | Non
             through = "" if layer.name == override.layer else f" shares weights with {layer.name!r}, which"
             raise InputError(f"{where}: {override.layer!r}{through} cannot be Hosted: {layer.not_hostable}")
         _check_server(override, where, servers, has_weights=bool(has_weights[unit]))
+        if override.split:
+            _check_split(override, graph.layers[index_of[override.layer]], where, servers)
         if earlier := overrides.get(unit):
             _check_agreement(override, earlier, where)
         if earlier is None or override.server is not None:
@@ -103,13 +110,15 @@ def read_choices(graph: LayerGraph, placement: PlacementSpec, servers: int | Non
         allowed[unit] = [mode == override.mode for mode in MODES]
         pinned[unit] = -1 if (server := overrides[unit].server) is None else server
 
+    divided = {index_of[name] for name in (*split, *(each.layer for each in placement.overrides if each.split))}
+    allowed[[unit_of[index] for index in divided]] = [mode == "AllReduce" for mode in MODES]
     allowed[~has_weights, ALL_REDUCE] |= allowed[~has_weights, PARAMETER_SERVER]
     allowed[~has_weights, PARAMETER_SERVER] = False
     pinned[allowed[:, ALL_REDUCE]] = -1
-    fewest = max(int(pinned.max()) + 1, int(not allowed[:, ALL_REDUCE].all()))
+    fewest = max(int(pinned.max()) + 1, int(not allowed[:, ALL_REDUCE].all()), 2 * bool(divided))
     if servers == 0 and fewest:
         raise InputError("spec.placement.strategy: ParameterServer needs a server, but parameterServers.replicas is 0")
-    return Choices(np.array(unit_of), allowed, pinned, overrides, fewest)
+    return Choices(np.array(unit_of), allowed, pinned, overrides, fewest, frozenset(divided))
 
 
 def _check_server(override: Override, where: str, servers: int | None, *, has_weights: bool) -> None:
@@ -123,7 +132,21 @@ def _check_server(override: Override, where: str, servers: int | None, *, has_we
         raise InputError(f"{where}: there is no server {override.server}; they are numbered from 0 to {last}")
 
 
+def _check_split(override: Override, layer: Layer, where: str, servers: int | None) -> None:
+    if override.mode != "Hosted" or override.server is not None:
+        raise InputError(f"{where}: a split layer is Hosted on all the servers; give that mode, and no `server`")
+    if servers is not None and servers < 2:
+        raise InputError(f"{where}: splitting needs two servers or more, but parameterServers.replicas is {servers}")
+    if not layer.splittable:
+        raise InputError(
+            f"{where}: {layer.name!r} cannot be split. That takes an Embedding, or a Dense that is called once on"
+            " vectors, with no shared weights, no constraint, no clipNorm, and an optimizer that treats elements alike"
+        )
+
+
 def _check_agreement(override: Override, earlier: Override, where: str) -> None:
-    if override.mode != earlier.mode or len({override.server, earlier.server} - {None}) > 1:
+    if (override.mode, override.split) != (earlier.mode, earlier.split) or len(
+        {override.server, earlier.server} - {None}
+    ) > 1:
         subject = "is named twice" if override.layer == earlier.layer else f"shares weights with {earlier.layer!r}"
         raise InputError(f"{where}: {override.layer!r} {subject}, so both need the same mode and server")

@@ -159,8 +159,8 @@ class Cluster:
 
     def needs(self, claim: Claim) -> dict[str, float]:
         """The least that a task reserves."""
-        demand = self.demands[claim.role]
-        needs = {"cpu": _FEWEST_CORES, "memory": self.fixed_bytes[claim.role] + GPU_LIBRARY_BYTES * bool(claim.gpu)}
+        demand, gpus = self.demands[claim.role], claim.gpu.together if claim.gpu else 0
+        needs = {"cpu": _FEWEST_CORES, "memory": self.fixed_bytes[claim.role] + GPU_LIBRARY_BYTES * gpus}
         needs |= {claim.gpu.resource: 1.0} if claim.gpu else {}
         needs |= demand.requests
         return {key: needs.get(key, 0) + demand.extras.get(key, 0) for key in (*needs, *demand.extras)}

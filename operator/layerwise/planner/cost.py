@@ -76,6 +76,8 @@ class _WorkerTimes(NamedTuple):
 class _ServerTimes(NamedTuple):
     awaited: Floats
     """What the workers wait for."""
+    on_the_way: Floats
+    """The same over all servers: one after another, but side by side for a split layer."""
     deferred: Floats
     """Weight gradients and updates, which run beside the workers' backward pass."""
     arithmetic: Floats
@@ -134,6 +136,7 @@ class Cost:
         self.worker_rates = np.array([member.rates for member in self._workers]).T
         self.server_rates = np.array([member.rates for member in layout.servers]).reshape(-1, 4)
         self._worker_overheads, self._server_overheads = _overheads(self._workers), _overheads(layout.servers)
+        self._local_seconds = _field(self._workers, "local_seconds")
         self._read_links()
 
     def _read_links(self) -> None:
@@ -171,7 +174,7 @@ class Cost:
 
         latency = _LATENCY_SECONDS[self.layout.spans_zones]
         travel = links.toward + links.away + links.across
-        trip = (travel + _total(servers.awaited)) / micro + _total(served[column.CUTS]) * latency / 2
+        trip = (travel + servers.on_the_way) / micro + _total(served[column.CUTS]) * latency / 2
         closing = 2 * latency * np.maximum(loads.reduced > 0, _total(loads.pushed) > 0) + updating
         # The servers finish the first layers while the workers finish their all-reduce.
         tail = links.last_push + np.maximum(_most(servers.last), links.last_ring + closing)
@@ -195,7 +198,7 @@ class Cost:
             links.pull + trip + backward + tail,
             # A server finishes last.
             (forward + links.toward) / micro + _most(server_busy),
-            forward + (links.toward + _total(servers.awaited)) / micro + _most(servers.deferred),
+            forward + (links.toward + servers.on_the_way) / micro + _most(servers.deferred),
         ]
         if self.layout.shared_cores:
             at_equal_shares = worker_busy[0] + (worker_busy[1] - worker_busy[0]) * self.batch / count
@@ -235,6 +238,7 @@ class Cost:
         messages = (2 if count == 2 else 4 * (count - 1)) * buckets + _total(served[column.MESSAGES])
         syncing = (2 * loads.reduced + _total(loads.pushed + served[column.PULLED])) * wire + messages * message
         syncing = syncing + loads.reduced * _SUM_PASSES * byte
+        syncing = syncing + (own[column.GRADIENTS] + _total(served[column.GRADIENTS])) * self._local_seconds
         updating = self.batch * per_row[UPDATE] + per_pass[UPDATE]
         return _WorkerTimes(forward + exchanging, backward + summing + exchanging, syncing, updating)
 
@@ -256,7 +260,10 @@ class Cost:
         last = (
             served[column.LAST_MACS] * self.batch * self.server_rates[:, column.MACS] + served[column.LAST_BYTES] * byte
         )
-        return _ServerTimes(awaited, deferred, by_rows[:UPDATE].sum(axis=0), applying, last, serving)
+        split = self.batch * (served[column.SPLIT_MACS] * self.server_rates[:, column.MACS])
+        split = split + micro * served[column.SPLIT_BYTES] * byte + 2 * self.batch * served[column.SPLIT_ROWS] * wire
+        on_the_way = _total(awaited - split) + _most(split)
+        return _ServerTimes(awaited, on_the_way, deferred, by_rows[:UPDATE].sum(axis=0), applying, last, serving)
 
     def _link_times(self, loads: _Loads) -> _LinkTimes:
         own, served, share = loads.own, loads.served, self.batch / len(self.layout.workers)
@@ -268,14 +275,20 @@ class Cost:
         inward, outward = (served[way] * self._at_server * share for way in (column.ROWS_IN, column.ROWS_OUT))
         # A worker whose own link is the narrower one waits longer, in proportion to its share.
         narrower = np.maximum(0, self._at_worker - self._at_server[:, None])
+
+        def in_turn(rows: Floats) -> Floats:
+            whole = rows - served[column.SPLIT_ROWS]
+            by_whole = _total(whole * self._at_server * share) + _SHARE * (whole @ narrower)
+            return np.asarray(by_whole + fetching(served[column.SPLIT_ROWS] * share))
+
         across = served[column.ROWS_ACROSS] * self._across * self.batch / 2
         gathered = own[column.SPARSE] * self.batch * self._gather
         ring = own[column.GRADIENTS] * self._ring + gathered
         last_push = fetching(served[column.FIRST_GRADIENTS] + served[column.SPARSE] * share)
         pushes, pulls = loads.pushed * self._at_server, served[column.PULLED] * self._at_server
         return _LinkTimes(
-            toward=_total(inward) + _SHARE * (served[column.ROWS_IN] @ narrower),
-            away=_total(outward) + _SHARE * (served[column.ROWS_OUT] @ narrower),
+            toward=in_turn(served[column.ROWS_IN]),
+            away=in_turn(served[column.ROWS_OUT]),
             across=_total(across),
             pull=fetching(served[column.PULLED]),
             first_pull=fetching(served[column.FIRST_PULLED]),

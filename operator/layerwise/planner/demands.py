@@ -74,6 +74,7 @@ class Demand:
     arch: str | None = _DEFAULT_ARCH
     """None where the template's own affinity decides."""
     has_rocm: bool = False
+    uses_every_gpu: bool = False
 
     @property
     def rules(self) -> object:
@@ -113,6 +114,7 @@ class Demand:
         stated = {name: units for name, units in self.requests.items() if name in named or is_gpu_resource(name)}
         if stated:
             wanted = [pool for pool in node.gpus if stated.get(pool.resource)]
+            wanted = [pool.taken(stated[pool.resource]) if self.uses_every_gpu else pool for pool in wanted]
             return [*wanted] if any(stated.values()) else [None]
         return [*(pool for pool in node.gpus if self.has_rocm or not pool.resource.startswith("amd.com/")), None]
 
@@ -191,4 +193,5 @@ def _read_demand(job: TrainingJob, replicas: int | None, spec: Mapping[str, Any]
         tolerations=spec.get("tolerations") or [],
         node_name=spec.get("nodeName"),
         has_rocm="rocm" in (main.get("image") or job.spec.image or "").lower(),
+        uses_every_gpu=name == ROLE_FIELDS["worker"],
     )

@@ -56,6 +56,12 @@ class GpuPool(NamedTuple):
     mig_profile: str | None = None
     sharing: Literal["time-slicing", "mps"] | None = None
     shares_per_device: int = 1
+    together: int = 1
+    """How many units one task computes on."""
+
+    def taken(self, units: float) -> "GpuPool":
+        """For a worker that requests so many. A process can use only one slice or share of a GPU."""
+        return self if self.sharing or self.mig_profile else self._replace(together=int(units))
 
 
 def is_gpu_resource(resource: str) -> bool:

@@ -28,12 +28,14 @@ def layer_reasons(outcome: Outcome, placement: PlacementSpec) -> list[str]:
     graph, choices = model.graph, model.choices
     weighed = _other_modes(outcome)
     weights = model.weight_bytes.tolist()
-    reasons = []
+    split, reasons = set(choices.unit_of[model.split].tolist()), []
     for layer, unit, mode in zip(graph.layers, choices.unit_of.tolist(), mode_of(outcome.layer_codes), strict=True):
         rows = show_bytes(2 * batch * (layer.input_bytes + layer.output_bytes))
         synced = show_bytes(layer.trainable_bytes * 2 * max(1, workers - 1))
         if override := choices.overrides.get(unit):
             reason = "set by an override" + (f" of {override.layer}" if override.layer != layer.name else "")
+        elif unit in split:
+            reason = f"split: each server holds {show_bytes(layer.weight_bytes / len(outcome.layout.servers))} of it"
         elif placement.strategy != "Auto":
             reason = f"set by the strategy {placement.strategy}"
         elif not weights[unit]:
@@ -94,7 +96,8 @@ def bottleneck(outcome: Outcome, layer_seconds: Floats) -> str:
 
     slowest = int(np.argmax(outcome.worker_busy))
     traffic = outcome.sync_bytes() + outcome.cut_bytes()
-    on_workers = mode_of(codes) != HOSTED
+    is_split = np.isin(np.arange(len(codes)), outcome.problem.model.split)
+    on_workers = (mode_of(codes) != HOSTED) & ~is_split
     uses = [
         (outcome.worker_busy[slowest], f"computation on worker {slowest}", mostly(layer_seconds, on_workers)),
         (float(times.worker_link.max()), "the workers' links", mostly(traffic, np.asarray(True))),
@@ -105,7 +108,7 @@ def bottleneck(outcome: Outcome, layer_seconds: Floats) -> str:
         ),
     ]
     for server, seat in enumerate(team.servers):
-        held = server_of(codes) == server
+        held = (server_of(codes) == server) | is_split
         link = f"the link of ps {server} ({seat.kind.link_mbps:,.0f} Mbit/s)"
         uses.append(
             (float(times.server_busy[0, 0, server]), f"computation on ps {server}", mostly(layer_seconds, held))
@@ -117,7 +120,7 @@ def bottleneck(outcome: Outcome, layer_seconds: Floats) -> str:
 
 def baselines(outcome: Outcome) -> tuple[float | None, float | None]:
     """Step times of plain all-reduce and parameter-server training, on the same workers with equal shares."""
-    problem, layout = outcome.problem, outcome.layout
+    problem, layout = outcome.problem.unsplit, outcome.layout
     model, workers = problem.model, layout.team.workers
     shares = [len(range(index, problem.batch, len(workers))) for index in range(len(workers))]
     most = {role: max(cores) for role, cores in layout.cores.items() if cores}
@@ -180,7 +183,7 @@ def assumptions(outcome: Outcome) -> list[str]:
 
 
 def _one_worker_seconds(outcome: Outcome) -> float:
-    problem, layout = outcome.problem, outcome.layout
+    problem, layout = outcome.problem.unsplit, outcome.layout
     fastest = layout.team.workers[int(np.argmax(outcome.shares))]
     alone = lay_out(problem.cluster, problem.model.graph, Team((fastest,), ()), layout.chief)
     return Outcome(problem, problem.scorer(alone, 1), np.zeros_like(outcome.codes), [problem.batch]).seconds
@@ -213,6 +216,7 @@ def explain_miss(problem: Problem, miss: Miss) -> str:
         message += f" ({show_memory(miss.short_bytes)} over all tasks)"
     held = problem.model.by_layer[:, HOSTED, 1, column.HELD]
     if held.max() > budget.capacity - budget.fixed > 0:
-        name = problem.model.graph.layers[int(held.argmax())].name
-        return f"{message}. {name} alone takes {show_memory(held.max())}, and a layer lives on one device"
+        layer = problem.model.graph.layers[int(held.argmax())]
+        hint = "more servers could split it" if layer.splittable else "cannot be split among devices"
+        return f"{message}. {layer.name} alone takes {show_memory(held.max())}, and {hint}"
     return f"{message}. Add nodes with more memory, allow more replicas, or lower the batch size"

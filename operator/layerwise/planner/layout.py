@@ -40,7 +40,7 @@ class Rates(NamedTuple):
 
 def rates_of(kind: Kind, gpu: GpuPool | None, cores: float, *, half: bool, tenants: float = 1) -> Rates:
     """`tenants` is how many pods take turns on a time-sliced GPU."""
-    node, slowness = kind.like, kind.slowness
+    node, slowness, devices = kind.like, kind.slowness, gpu.together if gpu else 1
     if gpu is None:
         mac = 2e-9 / node.core_gflops / min(cores, cores**_CORE_SCALING)
         byte = 1e-9 / node.core_gb_per_second / min(cores, cores**_BANDWIDTH_SCALING)
@@ -51,12 +51,17 @@ def rates_of(kind: Kind, gpu: GpuPool | None, cores: float, *, half: bool, tenan
         mac = 2e-12 / (gpu.half_tflops if half else gpu.tflops) / _GPU_SHARE_OF_PEAK
         byte = 1e-9 / gpu.gb_per_second / _GPU_SHARE_OF_BANDWIDTH
         operation = _GPU_OPERATION_SECONDS / min(cores, 1)
-    return Rates(mac * slowness, byte * slowness, byte * slowness, operation * slowness)
+    return Rates(mac * slowness / devices, byte * slowness / devices, byte * slowness, operation * slowness)
+
+
+def wire_share(graph: LayerGraph) -> float:
+    """The part of a tensor's bytes that travels."""
+    return 0.5 if graph.half_transfers else 1
 
 
 def price_of(team: Team) -> float:
     """What the team takes from the cluster, in CPU tasks."""
-    return sum(_GPU_PRICE if seat.gpu else 1.0 for seat in (*team.workers, *team.servers))
+    return sum(_GPU_PRICE * seat.gpu.together if seat.gpu else 1.0 for seat in (*team.workers, *team.servers))
 
 
 class Member(NamedTuple):
@@ -68,6 +73,8 @@ class Member(NamedTuple):
     message_scale: float
     link_seconds: float
     """Per byte, with the node's link to itself."""
+    local_seconds: float
+    """For each byte of gradients, to add them up over its own GPUs and hand the sum back."""
     peers_here: int
     """Tasks of its role on its node, itself included."""
     others_here: int
@@ -81,7 +88,9 @@ class Budget(NamedTuple):
     capacity: float
     fixed: float
     worker_held: float
-    """How many times it holds one worker's weights and activations."""
+    """How many times it holds one worker's weights."""
+    worker_rows: float
+    """The same for a worker's activations."""
     worker_inputs: int
     server_held: tuple[tuple[int, float], ...]
     """Each server in it, and how much of what that holds counts."""
@@ -106,7 +115,7 @@ class Layout:
 def host_memory(cluster: Cluster, role: Role, gpu: GpuPool | None) -> tuple[float, float]:
     """A task's fixed bytes on its node, and the share of its weights and activations that comes on top."""
     fixed = cluster.fixed_bytes[role]
-    return (fixed + GPU_LIBRARY_BYTES, GPU_STAGED_SHARE) if gpu else (fixed, 1.0)
+    return (fixed + GPU_LIBRARY_BYTES * gpu.together, GPU_STAGED_SHARE) if gpu else (fixed, 1.0)
 
 
 class _Task(NamedTuple):
@@ -175,6 +184,7 @@ def _share_cores(cluster: Cluster, tasks: list[_Task], most: Mapping[Role, float
         if gpu := tasks[n].seat.gpu:
             # A worker keeps its GPU's part of the node's cores: the graph does not say what reading the data costs.
             wanted = min(_GPU_TASK_CORES, node.cores / gpu.units, wanted if tasks[n].role == "ps" else math.inf)
+            wanted *= gpu.together
         part = min(wanted, left / (len(waiting) - served))
         left -= part
         requests[n] = max(0.01, math.floor(part * 100 + 1e-6) / 100)
@@ -198,7 +208,8 @@ def _member(task: _Task, cores: float, tasks: list[_Task], graph: LayerGraph, sp
         rates=rates_of(kind, gpu, cores, half=graph.half_precision, tenants=tenants),
         wire_seconds=_PCIE_SECONDS_PER_BYTE if gpu else cpu_seconds,
         message_scale=kind.slowness / min(cores, 2),
-        link_seconds=max(8e-6 / mbps, cpu_seconds / roles[task.role] if gpu else 0),
+        link_seconds=max(8e-6 / mbps, cpu_seconds / roles[task.role] if gpu else 0) * wire_share(graph),
+        local_seconds=2 * (gpu.together - 1) * _PCIE_SECONDS_PER_BYTE if gpu else 0,
         peers_here=roles[task.role],
         others_here=roles["ps" if task.role == "worker" else "worker"],
     )
@@ -211,9 +222,9 @@ def _budgets(cluster: Cluster, tasks: list[_Task]) -> list[tuple[Budget, list[_T
     def host(what: str, capacity: float, users: list[_Task]) -> tuple[Budget, list[_Task]]:
         needs = {task: host_memory(cluster, task.role, task.seat.gpu) for task in users}
         fixed = cluster.fixed_bytes["worker"] if node.is_local else sum(need[0] for need in needs.values())
-        workers = [share for task, (_, share) in needs.items() if task.role == "worker"]
+        workers = {task: share for task, (_, share) in needs.items() if task.role == "worker"}
         servers = tuple((task.number, share) for task, (_, share) in needs.items() if task.role == "ps")
-        return Budget(what, capacity, fixed, sum(workers), len(workers), servers), users
+        return Budget(what, capacity, fixed, sum(workers.values()), sum(workers.values()), len(workers), servers), users
 
     demands = [cluster.demands[task.role] for task in tasks]
     free = node.free.get("memory", 0) - sum(demand.extras.get("memory", 0) for demand in demands)
@@ -227,6 +238,9 @@ def _budgets(cluster: Cluster, tasks: list[_Task]) -> list[tuple[Budget, list[_T
             budgets.append((limit._replace(fixed=limit.fixed - RECLAIMABLE_BYTES), [task]))
         if gpu := task.seat.gpu:
             servers = ((task.number, 1.0),) if task.role == "ps" else ()
-            on_gpu = Budget("GPU memory", gpu.memory_mib * MIB, GPU_CONTEXT_BYTES, float(not servers), 0, servers)
+            held = float(not servers)
+            on_gpu = Budget(
+                "GPU memory", gpu.memory_mib * MIB, GPU_CONTEXT_BYTES, held, held / gpu.together, 0, servers
+            )
             budgets.append((on_gpu, [task]))
     return budgets

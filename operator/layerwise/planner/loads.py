@@ -11,6 +11,7 @@ import numpy as np
 from layerwise.api.errors import InputError
 from layerwise.api.graph import Layer, LayerGraph
 from layerwise.planner.choices import (
+    ALL_REDUCE,
     HOSTED,
     UNDECIDED,
     Bools,
@@ -42,8 +43,11 @@ WORK = slice(0, 16)
     TABLES,  # Bytes of lookup tables, times the passes over them in a step, and at least once.
     LAST_MACS,  # The parts of a server's weight gradients and updates that can only follow the workers' backward pass.
     LAST_BYTES,
+    SPLIT_ROWS,  # The parts of ROWS_IN, and of ROWS_OUT, that all servers handle side by side for split layers.
+    SPLIT_MACS,  # The same for the work that the workers wait for.
+    SPLIT_BYTES,
     COLUMNS,
-) = range(16, 32)
+) = range(16, 35)
 
 # A gradient is alive twice over while it is summed across micro-batches or workers.
 _GRADIENT_COPIES = 2
@@ -116,7 +120,7 @@ class Model:
     """A LayerGraph as arrays. `factors`, by layer and phase, are measured times over estimated ones."""
 
     def __init__(self, graph: LayerGraph, choices: Choices, factors: Floats | None = None) -> None:
-        self.graph, self.choices = graph, choices
+        self.graph, self.choices, self.factors = graph, choices, factors
         self.units = len(choices.allowed)
         self.work = layer_work(graph) * (1 if factors is None else factors[:, :, None])
         self.weight_bytes = np.bincount(choices.unit_of, [layer.weight_bytes for layer in graph.layers]).astype(float)
@@ -125,6 +129,11 @@ class Model:
         self.input_bytes = float(self.tensors.forward_bytes[self.tensors.source == self.units].sum())
         self.by_layer = self._layer_loads()
         """By layer, mode, side (the workers, then the layer's server) and column."""
+        self.split = np.array(sorted(choices.split), dtype=np.int64)
+        """The numbers of the split layers."""
+        self._whole = self.by_layer[self.split, HOSTED, 1]
+        self.by_layer[self.split] = 0
+        self.by_layer[self.split, ALL_REDUCE, 0, KEPT] = self._whole[:, KEPT]
         self.by_unit = np.zeros((self.units, *self.by_layer.shape[1:]))
         np.add.at(self.by_unit, choices.unit_of, self.by_layer)
         self._running_sums = np.concatenate([np.zeros_like(self.by_unit[:1]), self.by_unit.cumsum(axis=0)])
@@ -194,7 +203,23 @@ class Model:
                 (CUTS, 1.0 + (backward > 0)),
             ):
                 loads[:, column] += np.bincount(cell, amounts * (place > 0), minlength=len(loads))
-        return loads.reshape(count, places, COLUMNS)
+        by_place = loads.reshape(count, places, COLUMNS)
+        if len(self.split) and servers:
+            by_place[:, 1:] += self.split_loads(servers).sum(axis=0)
+        return by_place
+
+    def split_loads(self, servers: int) -> Floats:
+        """By split layer and column, what it puts on each server."""
+        loads: Floats = self._whole / servers
+        loads[:, WORK][:, OPERATIONS::4] *= servers
+        for own, layer in zip(loads, (self.graph.layers[number] for number in self.split), strict=True):
+            # A kernel's longer side is divided. The activations of the other go to, or come from, every server.
+            short, long = sorted((layer.input_bytes, layer.output_bytes))
+            rows = layer.lookup_bytes / servers if layer.lookup_bytes else short + long / servers
+            own[[ROWS_IN, ROWS_OUT, SPLIT_ROWS, KEPT]], own[CUTS] = rows, 4
+            awaited = own[WORK].reshape(4, 4)[:WEIGHT_GRADIENT].sum(axis=0)
+            own[SPLIT_MACS], own[SPLIT_BYTES] = awaited[MACS], awaited[PASS_BYTES]
+        return loads
 
     def _sum_units(self, assignments: Codes, places: int) -> Floats:
         # Neighbours mostly share a code, so whole runs are summed at once.

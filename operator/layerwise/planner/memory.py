@@ -41,6 +41,7 @@ class Memory:
         self.budgets: list[Budget] = list(numbers)
         self._room = np.array([budget.capacity - budget.fixed for budget in numbers])
         self._worker_held = np.array([budget.worker_held for budget in numbers])
+        self._worker_rows = np.array([budget.worker_rows for budget in numbers])
         self._inputs = np.array([budget.worker_inputs for budget in numbers]) * cost.input_bytes * BATCHES_IN_FLIGHT
         self._server_held = np.zeros((len(cost.layout.servers), len(numbers)))
         for budget, number in numbers.items():
@@ -53,7 +54,7 @@ class Memory:
         """By assignment and budget: the bytes left with no rows on the workers, and the bytes for each row."""
         held = holdings(loads, self._cost.batch, len(self._cost.layout.workers))
         spare = self._room - held.worker[:, None] * self._worker_held - held.servers @ self._server_held
-        return spare, held.worker_row[:, None] * self._worker_held + self._inputs
+        return spare, held.worker_row[:, None] * self._worker_rows + self._inputs
 
     def largest_shares(self, loads: Floats) -> Floats:
         """By assignment and group of workers. Zero where the assignment does not fit at all."""

@@ -9,7 +9,7 @@ import numpy as np
 from layerwise.planner import loads as column
 from layerwise.planner.choices import ALL_REDUCE, Codes, Floats, mode_of, server_of
 from layerwise.planner.cost import Times
-from layerwise.planner.layout import Layout
+from layerwise.planner.layout import Layout, wire_share
 from layerwise.planner.problem import Problem
 from layerwise.planner.scoring import Scorer
 
@@ -53,7 +53,11 @@ class Outcome:
 
     @cached_property
     def _layer_loads(self) -> Floats:
-        return self.problem.model.by_layer[np.arange(len(self.layer_codes)), mode_of(self.layer_codes)]
+        """By layer, side and column. A split layer's are those of one server."""
+        model = self.problem.model
+        loads = model.by_layer[np.arange(len(self.layer_codes)), mode_of(self.layer_codes)]
+        loads[model.split, 1] = model.split_loads(max(1, len(self.layout.servers)))
+        return loads
 
     def layer_seconds(self) -> tuple[Floats, Floats]:
         """By layer and phase: the time on each worker, and the time on the layer's server."""
@@ -65,20 +69,28 @@ class Outcome:
         by_worker = np.einsum("lpk,pkw->lpw", work[:, 0], repeats * cost.worker_rates[:, cost.group_of])
         merged = [[batch, batch, micro, micro * workers]] * 2 + [[batch, batch, 1, 1]] * 2
         rates = np.vstack([cost.server_rates, np.zeros(4)])[server_of(self.layer_codes)]
+        if len(split := self.problem.model.split):
+            rates[split] = cost.server_rates.mean(axis=0)
         return by_worker, (work[:, 1] * merged * rates[:, None]).sum(axis=2)
 
     def sync_bytes(self) -> Floats:
-        """By layer: the weights and gradients that travel in one step."""
+        """By layer: the weights and gradients, or a split layer's activations, that travel in one step."""
         batch, workers = self.problem.batch, len(self.shares)
         own, served = self._layer_loads[:, 0], self._layer_loads[:, 1]
         reduced = (workers - 1) * (2 * own[:, column.GRADIENTS] + batch * own[:, column.SPARSE])
         pushed = workers * (served[:, column.PULLED] + served[:, column.GRADIENTS])
         pushed += batch * (served[:, column.SPARSE] + served[:, column.ROWS_OUT])
-        return np.where(mode_of(self.layer_codes) == ALL_REDUCE, reduced, pushed)
+        dealt = 2 * batch * len(self.layout.servers) * served[:, column.SPLIT_ROWS]
+        return (np.where(mode_of(self.layer_codes) == ALL_REDUCE, reduced, pushed) + dealt) * self._wire_share
 
     def cut_bytes(self) -> Floats:
         """By layer: its inputs from other tasks and their gradients, in one step."""
         model = self.problem.model
         _, crossing, _, _ = model.crossings(self.codes[None])
         sizes = (model.tensors.forward_bytes + model.tensors.backward_bytes)[crossing] * self.problem.batch
-        return np.bincount(model.tensors.layer[crossing], sizes, minlength=len(self.layer_codes)).astype(float)
+        by_layer = np.bincount(model.tensors.layer[crossing], sizes * self._wire_share, minlength=len(self.layer_codes))
+        return by_layer.astype(float)
+
+    @property
+    def _wire_share(self) -> float:
+        return wire_share(self.problem.model.graph)

@@ -1,7 +1,7 @@
 """From a job, its graph and the nodes to a Plan."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from layerwise.api.base import Role
 from layerwise.api.errors import InputError
@@ -30,6 +30,9 @@ _MOST_CHOSEN_TASKS = 64
 _MICRO_BATCHES = (1, 2, 4)
 _TRIM_TOLERANCE = 1.03
 _TRIM_SECONDS = 1e-4
+_SPLIT_BYTES = 32 << 20
+_SPLIT_SHARE = 0.2
+_CLEAR_GAIN = 0.9
 
 
 def make_plan(
@@ -44,13 +47,21 @@ def make_plan(
 
     Raises InputError for a job that can never work, and NoFitError where other nodes could run it.
     """
-    problem = pose(job, graph, nodes, profile, bound)
-    search = Search(problem)
-    search.run(bound_layout(problem, bound) if bound else None)
-    if search.best is None and not bound and problem.fewest_devices > 1:
-        problem = pose(job, graph, nodes, profile, spread=False)
-        search = Search(problem)
-        search.run()
+
+    def solve(split: Collection[str]) -> Search:
+        search = Search(pose(job, graph, nodes, profile, bound, split=split))
+        search.run(bound_layout(search.problem, bound) if bound else None)
+        if search.best is None and not bound and search.problem.fewest_devices > 1:
+            search = Search(pose(job, graph, nodes, profile, split=split, spread=False))
+            search.run()
+        return search
+
+    search = solve(())
+    for split in _splits_to_try(job, search):
+        other = solve(split)
+        if other.best and (search.best is None or other.best.score < _CLEAR_GAIN * search.best.score):
+            search = other
+    problem = search.problem
     if search.best is None:
         fewest: dict[Role, int] = {"chief": 1, **{role: counts.start for role, counts in problem.counts.items()}}
         miss = search.nearest_miss
@@ -62,6 +73,18 @@ def make_plan(
     scorer = problem.scorer(best.scorer.layout, best.micro_batches)
     outcome = Outcome(problem, scorer, best.codes, scorer.shares(loads, best.seconds))
     return write_plan(outcome, job.spec.placement, measured=bool(profile and profile.has_timings), proven=search.proven)
+
+
+def _splits_to_try(job: TrainingJob, whole: Search) -> list[list[str]]:
+    """The few layers that outweigh the rest. Where nothing fits, also every large one."""
+    if job.spec.placement.strategy != "Auto" or whole.problem.counts["ps"][-1] < 2:
+        return []
+    layers, named = whole.model.graph.layers, {override.layer for override in job.spec.placement.overrides}
+    large = [x for x in layers if x.splittable and x.weight_bytes >= _SPLIT_BYTES and x.name not in named]
+    least = _SPLIT_SHARE * sum(layer.weight_bytes for layer in layers)
+    heavy = [layer for layer in large if layer.weight_bytes >= least]
+    tried = [heavy] if whole.best or heavy == large else [heavy, large]
+    return [[layer.name for layer in chosen] for chosen in tried if chosen]
 
 
 def provisional_plan(job: TrainingJob, graph: LayerGraph) -> Plan:
@@ -77,7 +100,8 @@ def provisional_plan(job: TrainingJob, graph: LayerGraph) -> Plan:
     ]
     for role, counts in problem.counts.items():
         requests = problem.cluster.demands[role].requests
-        gpus = [{"resource": name} for name, units in requests.items() if units and is_gpu_resource(name)]
+        asked = {name: int(units) for name, units in requests.items() if units and is_gpu_resource(name)}
+        gpus = [{"resource": name, "count": units if role == "worker" else 1} for name, units in asked.items()]
         fields = {"role": role, "cores": requests.get("cpu") or 1, "gpu": gpus[0] if gpus else None}
         tasks += [Task.model_validate(fields | {"index": n, "node": f"{role}-{n}"}) for n in range(counts.start)]
     plan = make_plan(job, graph, [stand_in(task) for task in tasks], bound=tasks)
@@ -95,6 +119,7 @@ def pose(
     profile: Profile | None = None,
     bound: Sequence[Task] | None = None,
     *,
+    split: Collection[str] = (),
     spread: bool = True,
 ) -> Problem:
     """The search's whole input, with everything checked that does not depend on the nodes."""
@@ -112,9 +137,11 @@ def pose(
         each = f" in each of {placement.micro_batches} micro-batches" if placement.micro_batches else ""
         raise InputError(f"spec.training.batchSize: {batch} is too small to give {workers or 1} workers a row{each}")
 
-    choices = read_choices(graph, placement, servers)
-    most_servers = min(_MOST_CHOSEN_TASKS, max(1, int(choices.allowed[:, 1:].any(axis=1).sum())))
-    most_servers = max(choices.fewest_servers, most_servers * bool(choices.allowed[:, 1:].any()))
+    choices = read_choices(graph, placement, servers, split)
+    servable = int(choices.allowed[:, 1:].any(axis=1).sum())
+    could_split = any(layer.splittable and layer.weight_bytes >= _SPLIT_BYTES for layer in graph.layers)
+    most_servers = _MOST_CHOSEN_TASKS if choices.split else min(_MOST_CHOSEN_TASKS, max(servable, 2 * could_split))
+    most_servers = max(choices.fewest_servers, most_servers)
     most_workers = min(_MOST_CHOSEN_TASKS, batch // (placement.micro_batches or 1))
     counts: dict[Role, range] = {
         "worker": range(workers or 1, (workers or most_workers) + 1),

@@ -1,7 +1,8 @@
 """All that the search needs to know."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from layerwise.planner.cluster import Cluster, Team
 from layerwise.planner.layout import Layout, lay_out
@@ -25,6 +26,14 @@ class Problem:
         # Without a server there is nothing for micro-batches to overlap with.
         options = [micro_batches] if micro_batches else options if layout.servers else options[:1]
         return Scorer(layout, self.batch, options, self.model.input_bytes)
+
+    @cached_property
+    def unsplit(self) -> "Problem":
+        """The same with every layer whole."""
+        model = self.model
+        if not len(model.split):
+            return self
+        return replace(self, model=Model(model.graph, replace(model.choices, split=frozenset()), model.factors))
 
     def layout(self, team: Team) -> Layout | None:
         """None if the nodes do not admit the team and a chief."""

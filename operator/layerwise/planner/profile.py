@@ -48,7 +48,7 @@ def check_profile(profile: Profile, graph: LayerGraph) -> None:
         odd = sorted(planned ^ ours)[0]
         raise InputError(f"the profile is of another model: only one of the two has a layer {odd!r}")
     workers, servers = profile.plan.tasks_of("worker"), profile.plan.tasks_of("ps")
-    held = all(layer.server is None or layer.server < len(servers) for layer in profile.plan.layers)
+    held = all(server < len(servers) for layer in profile.plan.layers for server in layer.holders)
     if not (workers and held and profile.plan.tasks_of("chief") and all(task.batch_share for task in workers)):
         raise InputError("the profile's plan is incomplete: it lacks a task, or a worker has no share of the batch")
 

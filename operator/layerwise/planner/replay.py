@@ -94,11 +94,11 @@ def _replay(
                 node = replace(node, core_gflops=like.core_gflops, core_gb_per_second=like.core_gb_per_second)
         tasks.append(task)
         used[node.name] = node
-    choices = read_choices(graph, PlacementSpec(), None)
+    choices = read_choices(graph, PlacementSpec(), None, [layer.name for layer in plan.layers if layer.split_among])
     placed = {layer.name: layer for layer in plan.layers}
     codes: Codes = np.zeros(len(choices.allowed), dtype=np.int16)
     for layer, unit in zip(graph.layers, choices.unit_of, strict=True):
-        if (server := placed[layer.name].server) is not None:
+        if (server := placed[layer.name].server) is not None and not placed[layer.name].split_among:
             codes[unit] = code_of(MODES.index(placed[layer.name].mode), server)
     shares = [task.batch_share for task in plan.tasks_of("worker")]
     cluster = Cluster(with_room_for(tasks, list(used.values())), demands, lessons.nodes, fixed_bytes(graph))

@@ -55,6 +55,8 @@ def comparisons(plan: Plan) -> list[str]:
 
 
 def place_of(layer: LayerPlacement) -> str:
+    if layer.split_among:
+        return f"{layer.mode} on {len(layer.split_among)} ps"
     return layer.mode if layer.server is None else f"{layer.mode} ps {layer.server}"
 
 
@@ -62,7 +64,8 @@ def hardware_of(task: Task) -> str:
     cores = counted(round(task.cores, 2), "core")
     if task.gpu is None:
         return cores
-    return f"{task.gpu.model or task.gpu.resource} ({show_memory(task.gpu_memory_bytes)} used), {cores}"
+    several = f"{task.gpu.count} x " if task.gpu.count > 1 else ""
+    return f"{several}{task.gpu.model or task.gpu.resource} ({show_memory(task.gpu_memory_bytes)} used), {cores}"
 
 
 def task_groups(plan: Plan) -> list[TaskGroup]:

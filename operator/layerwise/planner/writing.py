@@ -39,27 +39,27 @@ def _tasks(outcome: Outcome) -> list[Task]:
     problem, layout = outcome.problem, outcome.layout
     held = holdings(outcome.loads, problem.batch, len(outcome.shares))
 
-    def task(role: Role, index: int, seat: Seat, holding: float, busy: float = 0, share: int = 0) -> Task:
+    def task(role: Role, index: int, seat: Seat, weights: float, busy: float = 0, share: int = 0) -> Task:
+        gpus, rows = seat.gpu.together if seat.gpu else 1, share * held.worker_row[0]
         fixed, on_host = host_memory(problem.cluster, role, seat.gpu)
-        memory = fixed + holding * on_host + share * problem.model.input_bytes * BATCHES_IN_FLIGHT
+        memory = fixed + (weights + rows) * on_host + share * problem.model.input_bytes * BATCHES_IN_FLIGHT
         return Task(
             role=role,
             index=index,
             node=seat.node.name,
             cores=layout.cores[role][index],
             memory_bytes=int(memory),
-            gpu=TaskGpu(resource=seat.gpu.resource, model=seat.gpu.model) if seat.gpu else None,
+            gpu=TaskGpu(resource=seat.gpu.resource, model=seat.gpu.model, count=gpus) if seat.gpu else None,
             node_labels=seat.node.steering_labels(with_gpu=seat.gpu is not None, for_chief=role == "chief"),
             tolerations=sorted({taint.key for taint in seat.node.taints if is_gpu_taint(taint)}),
             batch_share=share,
             busy_seconds=busy,
-            gpu_memory_bytes=int(holding) if seat.gpu else 0,
+            gpu_memory_bytes=int(weights + rows / gpus) if seat.gpu else 0,
         )
 
     tasks = [task("chief", 0, layout.chief, 0)]
     for index, (seat, share) in enumerate(zip(layout.team.workers, outcome.shares, strict=True)):
-        holding = held.worker[0] + share * held.worker_row[0]
-        tasks.append(task("worker", index, seat, holding, outcome.worker_busy[index], share))
+        tasks.append(task("worker", index, seat, held.worker[0], outcome.worker_busy[index], share))
     for index, seat in enumerate(layout.team.servers):
         tasks.append(task("ps", index, seat, held.servers[0, index], float(outcome.times.server_busy[0, 0, index])))
     return tasks
@@ -81,11 +81,13 @@ def _layers(outcome: Outcome, placement: PlacementSpec, seconds: Floats) -> list
             mode = override.mode if override else last
         elif modes[index] != HOSTED and placement.strategy == "Auto":
             last = mode
+        among = list(range(len(outcome.layout.servers))) if index in model.choices.split else []
         layers.append(
             LayerPlacement(
                 name=layer.name,
-                mode=mode,
-                server=servers[index] if servers[index] >= 0 else None,
+                mode="Hosted" if among else mode,
+                server=0 if among else servers[index] if servers[index] >= 0 else None,
+                split_among=among,
                 reason=reasons[index],
                 predicted_seconds=seconds[index],
                 wire_bytes=int(synced[index] + cut[index]),

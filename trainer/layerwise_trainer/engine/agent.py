@@ -47,7 +47,7 @@ class Agent:
     def feed(self, *order: Any) -> None:
         assert self._workload is not None
         wanted, workload = Order(*order), self._workload
-        specs = step_specs(workload, wanted.micro_batches)
+        specs = step_specs(workload, wanted.pieces)
 
         queue = partial(feed_queue, wanted.queue, wanted.worker, specs, wanted.batch_size)
         put, close = self._bind(queue, Queue.put, specs), self._bind(queue, Queue.close, [])

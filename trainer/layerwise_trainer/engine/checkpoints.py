@@ -10,8 +10,9 @@ import tensorflow as tf
 from layerwise.api.base import Versioned
 from layerwise.api.errors import DivergedError, InputError
 from layerwise.api.report import Report
-from layerwise_trainer.engine.state import Array, State, stream, upload, weight_key
+from layerwise_trainer.engine.state import State, weight_key
 from layerwise_trainer.engine.steps import FIRST_LOSS_SCALE
+from layerwise_trainer.engine.stored import Array
 from layerwise_trainer.files import replacing
 
 _HEADER = "header.json"
@@ -51,13 +52,9 @@ class Checkpoint:
         return self._read(f"{key}.npy", np.lib.format.read_array).view(tf.as_dtype(dtype).as_numpy_dtype)  # type: ignore[no-any-return]
 
     def restore_optimizer(self, state: State) -> None:
-        for key, copies in state.copies().items():
+        for key, stored in state.stored().items():
             if not key.startswith("weights/"):
-                with tf.device(copies[0].device):
-                    value = upload(self.array(key, copies[0].dtype))
-                for variable in copies:
-                    with tf.device(variable.device):
-                        variable.assign(value, read_value=False)
+                stored.assign(self.array(key, stored.dtype))
 
 
 class Checkpoints:
@@ -88,11 +85,11 @@ class Checkpoints:
         trained = {weight_key(position) for shard in state.shards.values() for position in shard.slots}
         with replacing(self._folder / f"step-{header.step:012}.npz") as path, zipfile.ZipFile(path, "w") as archive:
             archive.writestr(_HEADER, header.model_dump_json())
-            for key, (variable, *_) in state.copies().items():
+            for key, stored in state.stored().items():
                 with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
-                    about = {"descr": np.dtype(variable.dtype.as_numpy_dtype).str, "fortran_order": False}
-                    np.lib.format.write_array_header_2_0(file, about | {"shape": tuple(variable.shape)})
-                    for block in stream(variable):
+                    about = {"descr": np.dtype(stored.dtype.as_numpy_dtype).str, "fortran_order": False}
+                    np.lib.format.write_array_header_2_0(file, about | {"shape": stored.shape})
+                    for block in stored.stream():
                         if key in trained and not np.isfinite(block).all():
                             raise DivergedError(f"the weights stopped being finite by step {header.step}")
                         file.write(block.reshape(-1).view(np.uint8).data)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import cycle
+from itertools import cycle, islice
 from typing import Any
 
 import tensorflow as tf
@@ -54,14 +54,17 @@ class Cluster(ABC):
 
 
 class LocalCluster(Cluster):
-    """One process with no open port. Each task is a logical CPU, which it shares if there are too few."""
+    """One process with no open port. Each task, or each of its GPUs, is a logical CPU, shared if there are too few."""
 
     is_one_process = True
 
     def __init__(self, plan: Plan, workload: Workload) -> None:
         tasks = [task for role in ("chief", "worker", "ps") for task in plan.tasks_of(role)]
         cpus = cycle(device.name for device in tf.config.list_logical_devices("CPU"))
-        self.members = [Member(task.role, task.index, cpu, cpu) for task, cpu in zip(tasks, cpus, strict=False)]
+        self.members = []
+        for task in tasks:
+            devices = tuple(islice(cpus, task.gpu.count if task.gpu else 1))
+            self.members.append(Member(task.role, task.index, devices[0], devices))
         self._agents = {member: Agent(_binder(member.cpu), lambda job: workload) for member in self.peers}
 
     def ask(self, command: str, arguments: Mapping[Member, Sequence[Any]]) -> list[Any]:

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 import tensorflow as tf
 
+from layerwise.api.errors import InputError
 from layerwise_trainer.engine.layout import CHIEF, WORKERS, Layout, Site
 from layerwise_trainer.engine.template import GLOBAL_SUM, Template
 from layerwise_trainer.inspection.costs import size_bytes
@@ -27,7 +28,7 @@ _MEASURES = ("Shape", "Size", "Rank")
 _GRADIENT_OF = re.compile(rf"{BACKWARD_SCOPE}/(.+?)_grad(?:_\d+)?/")
 
 JointKind = Literal["lookup", "product", "sum"]
-"""Rows gathered where the weight lives; a Hosted matrix product over all workers' rows; or a global sum."""
+"""Rows gathered where the weight lives; a server's matrix product over all replicas' rows; or a global sum."""
 
 
 class Place(NamedTuple):
@@ -49,6 +50,10 @@ class Cut:
     places: dict[str, Place] = field(default_factory=dict)
     """By operation name. Weights have no place, and neither do constants, which each stage makes for itself."""
     constants: set[str] = field(default_factory=set)
+    weights: dict[str, int] = field(default_factory=dict)
+    """Positions, by the name of a weight's tensor or of its cast, which is made once where the weight lives."""
+    learned: set[str] = field(default_factory=set)
+    """The operations that depend on trained weights."""
     factored: dict[int, tuple[tf.Tensor, tf.Tensor]] = field(default_factory=dict)
     """Hosted weights whose gradient is left as two factors, to be multiplied once for the whole step."""
     results: list[tf.Tensor] = field(default_factory=list)
@@ -61,7 +66,11 @@ def cut(template: Template, layout: Layout) -> Cut:
 class _Cutter:
     def __init__(self, template: Template, layout: Layout) -> None:
         self._template, self._layout, self._cut = template, layout, Cut()
-        self._weights = {tensor.op.name: position for position, tensor in enumerate(template.weights)}
+        weights = self._cut.weights = {tensor.name: position for position, tensor in enumerate(template.weights)}
+        casts = [user for tensor in template.weights for user in tensor.consumers() if user.type == "Cast"]
+        weights |= {cast.outputs[0].name: weights[cast.inputs[0].name] for cast in casts}
+        self._weights = {name.removesuffix(":0"): position for name, position in weights.items()}
+        self._cut.learned = {name for name, position in self._weights.items() if position in template.gradients}
         self._joint_names: set[str] = set()
         self._staged: set[str] = set()
         self._downstream_of_layers: set[str] = set()
@@ -78,13 +87,15 @@ class _Cutter:
         for position, gradient in template.gradients.items():
             if isinstance(gradient, tf.IndexedSlices):
                 results += [gradient.values, gradient.indices]
-            elif self._is_hosted_product(gradient.op, gradient) and gradient.op.get_attr("transpose_a"):
-                left, right = gradient.op.inputs
+                continue
+            product = gradient.op.inputs[0].op if gradient.op.type == "Cast" else gradient.op
+            if self._is_served_product(product, position) and product.get_attr("transpose_a"):
+                left, right = product.inputs
                 self._cut.factored[position] = left, right
                 results += [left, right]
             else:
                 results.append(gradient)
-                if len(self._layout.workers) > 1 or self._layout.weight_sites[position] != WORKERS:
+                if len(self._layout.replicas) > 1 or self._layout.weight_sites[position] != WORKERS:
                     self._travelling[gradient.op.name] = size_bytes(template.weights[position])
 
     def run(self) -> Cut:
@@ -108,11 +119,14 @@ class _Cutter:
 
     def _place(self, operation: tf.Operation) -> None:
         name, cut = operation.name, self._cut
+        if name in self._weights:
+            return
         if operation.type == "Placeholder":
-            if name not in self._weights:
-                cut.places[name] = Place(0, 0, WORKERS)
+            cut.places[name] = Place(0, 0, WORKERS)
             return
         sources = [tensor.op.name for tensor in operation.inputs]
+        if any(source in cut.learned for source in sources) and operation.type not in _MEASURES:
+            cut.learned.add(name)
         is_constant = not operation.op_def.is_stateful and all(source in cut.constants for source in sources)
         if is_constant and name not in self._result_names:
             cut.constants.add(name)
@@ -136,6 +150,8 @@ class _Cutter:
             self._joint_names.add(name)
             cut.joints.append(Joint(kind, operation, place))
             return
+        if any(self._weights.get(source) in self._layout.splits for source in sources):
+            raise InputError(f"the plan splits a weight that the operation {name} needs whole")
         cut.stages[place].append(operation)
         self._staged.add(name)
         if site == WORKERS:
@@ -165,21 +181,22 @@ class _Cutter:
         if is_lookup(operation) and inputs[0].op.name in self._weights and inputs[1].op.name in places:
             return "lookup"
         is_merged = (
-            len(self._layout.workers) > 1
-            and operation.type == "MatMul"
+            operation.type == "MatMul"
             and inputs[0].op.name in places
             and inputs[1].op.name in self._weights
             and not operation.get_attr("transpose_a")
-            and self._is_hosted_product(operation, inputs[1])
+            and self._is_served_product(operation, self._weights[inputs[1].op.name])
         )
         return "product" if is_merged else None
 
-    def _is_hosted_product(self, operation: tf.Operation, weight_sized: tf.Tensor) -> bool:
-        mark = read_mark(operation.name)
-        return (
-            operation.type == "MatMul"
-            and not (operation.get_attr("transpose_a") and operation.get_attr("transpose_b"))
-            and mark is not None
-            and self._layout.unit_sites[mark[0]] != WORKERS
-            and size_bytes(weight_sized) >= LARGE_BYTES
-        )
+    def _is_served_product(self, operation: tf.Operation, position: int) -> bool:
+        """Whether it is a product with this weight, or its gradient, that a server should do for all rows at once."""
+        mark, layout = read_mark(operation.name), self._layout
+        if (
+            not mark
+            or operation.type != "MatMul"
+            or operation.get_attr("transpose_a") & operation.get_attr("transpose_b")
+        ):
+            return False
+        is_hosted = WORKERS != layout.unit_sites[mark[0]] == layout.weight_sites[position]
+        return position in layout.splits or (is_hosted and size_bytes(self._template.weights[position]) >= LARGE_BYTES)

@@ -23,7 +23,8 @@ class Order(NamedTuple):
     batch_size: int
     shares: Sequence[int]
     worker: int
-    micro_batches: int
+    pieces: int
+    """The micro-batches of all its devices."""
     start: Sequence[int] = Position()
 
 
@@ -45,9 +46,9 @@ def leaves(structure: Any) -> list[Any]:
     return [leaf for leaf in tf.nest.flatten(structure) if leaf is not None]
 
 
-def step_specs(workload: Workload, micro_batches: int) -> list[tf.TensorSpec]:
+def step_specs(workload: Workload, pieces: int) -> list[tf.TensorSpec]:
     """One element of a worker's queue holds all its micro-batches of one step."""
-    return leaves(feed_signature(workload)) * micro_batches
+    return leaves(feed_signature(workload)) * pieces
 
 
 def feed_queue(name: str, worker: int, specs: Sequence[tf.TensorSpec], batch_size: int) -> Queue:
@@ -69,7 +70,7 @@ def read_steps(workload: Workload, order: Order) -> Iterator[list[Any]]:
     @cache
     def own_part(rows: int) -> tuple[range, list[range]]:
         own = divide(rows, order.shares)[order.worker]
-        return own, divide(len(own), [1] * order.micro_batches)
+        return own, divide(len(own), [1] * order.pieces)
 
     def wanted(position: Position) -> Rows:
         rows = own_part(schedule.rows(position))[0] or range(1)

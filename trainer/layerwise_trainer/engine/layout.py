@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from layerwise.api.base import Role
 from layerwise.api.errors import InputError
-from layerwise.api.plan import Plan
+from layerwise.api.plan import LayerPlacement, Plan
+from layerwise_trainer.engine.splitting import Split, split_of
 from layerwise_trainer.inspection.units import Unit
 
 Site = int
@@ -16,16 +18,25 @@ CHIEF: Site = -2
 
 
 class Member(NamedTuple):
-    """A task and its devices."""
+    """One device of a task. The first also stands for the task."""
 
     role: Role
     number: int
     cpu: str
-    device: str
-    """Where it computes: its GPU, if the plan gives it one."""
+    devices: tuple[str, ...]
+    """Where the task computes: its GPUs, if the plan gives it any."""
+    ordinal: int = 0
 
     def __str__(self) -> str:
         return f"{self.role} {self.number}"
+
+    @property
+    def device(self) -> str:
+        return self.devices[self.ordinal]
+
+    @property
+    def task(self) -> "Member":
+        return self._replace(ordinal=0)
 
 
 @dataclass(frozen=True)
@@ -38,14 +49,30 @@ class Layout:
     unit_sites: list[Site]
     """Where each unit is computed."""
     weight_sites: dict[int, Site]
-    """Where each weight lives, by position in `model.weights`."""
+    """Where each weight lives, by position in `model.weights`. A split one has its first part there."""
+    splits: dict[int, Split]
+    """By position."""
 
-    def member(self, site: Site, worker: int) -> Member:
-        """The task that stands at `site`, for one worker's share of the batch."""
-        return self.workers[worker] if site == WORKERS else self.chief if site == CHIEF else self.servers[site]
+    @cached_property
+    def replicas(self) -> list[Member]:
+        """Every device of every worker. Each runs the model on rows of its own."""
+        return [worker._replace(ordinal=n) for worker in self.workers for n in range(len(worker.devices))]
+
+    def member(self, site: Site, replica: int) -> Member:
+        """The device that stands at `site`, for one replica's rows."""
+        return self.replicas[replica] if site == WORKERS else self.chief if site == CHIEF else self.servers[site]
 
     def members(self, site: Site) -> list[Member]:
-        return self.workers if site == WORKERS else [self.member(site, 0)]
+        return self.replicas if site == WORKERS else [self.member(site, 0)]
+
+    def holders(self, position: int) -> list[Member]:
+        """The devices that have a copy of a weight, or its parts in their order."""
+        split = self.splits.get(position)
+        return [self.servers[n] for n in split.servers] if split else self.members(self.weight_sites[position])
+
+    def pieces(self, worker: Member) -> int:
+        """Into how many parts a worker cuts its share of a batch."""
+        return len(worker.devices) * self.micro_batches
 
 
 def lay_out(plan: Plan, units: Sequence[Unit], members: Sequence[Member]) -> Layout:
@@ -55,18 +82,23 @@ def lay_out(plan: Plan, units: Sequence[Unit], members: Sequence[Member]) -> Lay
         raise InputError(f"the plan is for another model: this one has no layer {min(unknown)!r}")
     unit_sites: list[Site] = []
     weight_sites: dict[int, Site] = {}
+    splits: dict[int, Split] = {}
     for unit in units:
-        placement = placements.get(unit.name)
-        if placement is None and unit.weights:
+        if unit.weights and unit.name not in placements:
             raise InputError(f"the plan is for another model: it does not place layer {unit.name!r}")
-        site = WORKERS
-        if placement and (placement.mode == "Hosted" or (placement.mode == "ParameterServer" and unit.weights)):
-            site = placement.server or 0
-            if site >= len(servers):
-                raise InputError(f"the plan puts layer {unit.name!r} on ps {site}, and has no such task")
-        unit_sites.append(site if placement and placement.mode == "Hosted" else WORKERS)
+        placement = placements.get(unit.name) or LayerPlacement(name=unit.name, mode="AllReduce")
+        is_hosted = placement.mode == "Hosted"
+        is_served = is_hosted or (placement.mode == "ParameterServer" and bool(unit.weights))
+        sites = (placement.holders or [0]) if is_served else [WORKERS]
+        if max(sites) >= len(servers):
+            raise InputError(f"the plan puts layer {unit.name!r} on ps {max(sites)}, and has no such task")
+        # Of a split layer, the servers have the large weight and its products. The workers do the rest.
+        site = WORKERS if len(sites) > 1 else sites[0]
+        unit_sites.append(site if is_hosted else WORKERS)
         weight_sites |= dict.fromkeys(unit.weights, site)
+        if len(sites) > 1:
+            splits[unit.weights[0]], weight_sites[unit.weights[0]] = split_of(unit, sites), sites[0]
     shares = [task.batch_share for task in plan.tasks_of("worker")]
     if not shares or not all(shares):
         raise InputError("the plan needs at least one worker, and a batchShare of at least 1 for each")
-    return Layout(chief[0], workers, servers, shares, plan.micro_batches, unit_sites, weight_sites)
+    return Layout(chief[0], workers, servers, shares, plan.micro_batches, unit_sites, weight_sites, splits)

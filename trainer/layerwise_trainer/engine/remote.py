@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from layerwise.api.base import Role
 from layerwise.api.errors import InputError, LayerwiseError, TaskLostError
+from layerwise.api.figures import counted
 from layerwise.api.job import TrainingJob
 from layerwise.api.plan import Plan
 from layerwise.api.topology import Topology
@@ -34,8 +35,8 @@ def _mailbox() -> _Mailbox:
     return _Mailbox(Queue.open("layerwise-commands", [tf.string]), Queue.open("layerwise-replies", [tf.string]))
 
 
-def _device(role: str, index: int, kind: str) -> str:
-    return f"/job:{role}/replica:0/task:{index}/device:{kind}:0"
+def _device(role: str, index: int, kind: str, ordinal: int = 0) -> str:
+    return f"/job:{role}/replica:0/task:{index}/device:{kind}:{ordinal}"
 
 
 class TaskServer:
@@ -89,8 +90,10 @@ class RemoteCluster(Cluster):
             if len(tasks) != len(addresses):
                 raise InputError(f"the plan has {len(tasks)} {role} task(s), and TF_CONFIG has {len(addresses)}")
             for index, task in enumerate(tasks):
-                device = _device(role, index, "GPU" if task.gpu else "CPU")
-                self.members.append(Member(role, index, _device(role, index, "CPU"), device))
+                cpu, gpus = _device(role, index, "CPU"), range(task.gpu.count if task.gpu else 0)
+                self.members.append(
+                    Member(role, index, cpu, tuple(_device(role, index, "GPU", n) for n in gpus) or (cpu,))
+                )
         self.addresses = {member: topology.cluster[member.role][member.number] for member in self.peers}
 
     def await_tasks(self, check: Callable[[], None]) -> None:
@@ -108,9 +111,12 @@ class RemoteCluster(Cluster):
             raise self.lost_task() or LayerwiseError(f"the chief could not join its tasks: {error.message}") from None
         present = {device.name for device in tf.config.list_logical_devices()}
         for member in self.members:
-            if member.device not in present:  # TensorFlow would quietly use the chief's CPU instead
+            seen = len(present.intersection(member.devices))
+            if seen < len(member.devices):  # TensorFlow would quietly use the chief's CPU instead
+                wanted = counted(len(member.devices), "GPU")
                 raise InputError(
-                    f"the plan gives {member} a GPU, but its TensorFlow sees none; check the image and the driver"
+                    f"the plan gives {member} {wanted}, but its TensorFlow sees {seen or 'none'};"
+                    " check the image and the driver"
                 )
         self._mailboxes = {}
         for member in self.peers:

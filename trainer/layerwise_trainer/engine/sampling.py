@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from layerwise.api.report import TaskTiming
 from layerwise_trainer.engine.cluster import Cluster
-from layerwise_trainer.engine.layout import WORKERS, Layout, Member
+from layerwise_trainer.engine.layout import Layout, Member
 from layerwise_trainer.inspection.units import Unit
 from layerwise_trainer.timing.attribution import KEPT_SAMPLES, Credit, Sample, credit, layer_timings, mean
 
@@ -69,15 +69,15 @@ class Sampler:
         """One process has one profile. The layout says whose each layer's time is; the workers get equal parts."""
         parts: dict[Member, dict[Credit, float]] = defaultdict(dict)
         for key, seconds in sample.items():
-            site = WORKERS
+            members = self._layout.workers
             if key is not None:
                 unit, phase = key
-                site = (
-                    self._layout.weight_sites[self._units[unit].weights[0]]
-                    if phase == "update"
-                    else self._layout.unit_sites[unit]
+                first = next(iter(self._units[unit].weights), -1)
+                on_holders = phase == "update" or first in self._layout.splits
+                devices = (
+                    self._layout.holders(first) if on_holders else self._layout.members(self._layout.unit_sites[unit])
                 )
-            members = self._layout.members(site)
+                members = [member for member in devices if member == member.task]
             for member in members:
                 parts[member][key] = seconds / len(members)
         return parts
@@ -105,4 +105,5 @@ class Sampler:
                     link_mbps=links.get(member),
                 )
             )
-        return {"sampled_steps": self._count, "layers": layer_timings(self._names, means.values()), "tasks": tasks}
+        roles = [[means[member] for member in role] for role in (self._layout.workers, self._layout.servers)]
+        return {"sampled_steps": self._count, "layers": layer_timings(self._names, *roles), "tasks": tasks}

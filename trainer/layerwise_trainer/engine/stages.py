@@ -24,8 +24,13 @@ class Bundle(NamedTuple):
     name: str
     parts: list[tf.Tensor]
     shapes: list[tf.TensorShape]
-    source: Site
     destination: Site
+    may_round: bool
+    """Whether it may travel in 16 bits."""
+
+    @property
+    def shape(self) -> list[int]:
+        return self.shapes[0].as_list() if len(self.parts) == 1 else [sum(s.num_elements() for s in self.shapes)]
 
 
 class Stage(NamedTuple):
@@ -54,9 +59,9 @@ class Program:
     bundles: list[Bundle]
 
 
-def compile_template(template: Template, layout: Layout) -> Program:
+def compile_template(template: Template, layout: Layout, halved: bool = False) -> Program:
     pieces = cut(template, layout)
-    bundles = _bundle(template, pieces, layout)
+    bundles = _bundle(template, pieces, layout, halved)
     packed = [bundle for bundle in bundles if len(bundle.parts) > 1]
     in_packs = {part.name for bundle in packed for part in bundle.parts}
     wanted = [tensor for tensor in pieces.results if tensor.name not in in_packs]
@@ -79,24 +84,25 @@ def compile_template(template: Template, layout: Layout) -> Program:
     return Program(template, pieces, stages, bundles)
 
 
-def _bundle(template: Template, pieces: Cut, layout: Layout) -> list[Bundle]:
+def _bundle(template: Template, pieces: Cut, layout: Layout, halved: bool) -> list[Bundle]:
     dense = {p: g for p, g in template.gradients.items() if isinstance(g, tf.Tensor) and p not in pieces.factored}
     joints = {joint.operation.name for joint in pieces.joints}
-    groups: dict[tuple[Place, Site, tf.DType, str], list[tuple[tf.Tensor, tf.Tensor]]] = defaultdict(list)
+    groups: dict[tuple[Site, bool, object], list[tuple[tf.Tensor, tf.Tensor]]] = defaultdict(list)
     for position, tensor in [*dense.items(), *template.changes.items()]:
         place, destination = pieces.places[tensor.op.name], layout.weight_sites[position]
-        stays = place.site == destination and (destination != WORKERS or len(layout.workers) == 1)
+        stays = place.site == destination and (destination != WORKERS or len(layout.replicas) == 1)
         alone = stays or tensor.op.name in joints or size_bytes(template.weights[position]) >= LARGE_BYTES
-        groups[place, destination, tensor.dtype, tensor.name * alone].append((tensor, template.weights[position]))
+        key = destination, halved and position in dense, (place, tensor.dtype, tensor.name * alone)
+        groups[key].append((tensor, template.weights[position]))
     return [
         Bundle(
             f"pack-{number}" if len(group) > 1 else group[0][0].name,
             [tensor for tensor, _ in group],
             [weight.shape for _, weight in group],
-            place.site,
             destination,
+            may_round,
         )
-        for number, ((place, destination, _, _), group) in enumerate(groups.items())
+        for number, ((destination, may_round, _), group) in enumerate(groups.items())
     ]
 
 
@@ -127,6 +133,11 @@ def _function(
         node.input[:] = [arguments.get(tensor.name, tensor.name) for tensor in operation.inputs]
         node.device = ""
         node.attr.pop("_class", None)
+        if node.op == "MatMul" and node.attr["transpose_b"].b and not node.attr["transpose_a"].b:
+            # The same product. On a CPU its kernel is up to three times as fast with a transposed weight.
+            node.op, dtype = "BatchMatMulV2", node.attr["T"].type
+            node.attr.clear()
+            node.attr["T"].type, node.attr["adj_y"].b = dtype, True
         calls_functions |= any(value.HasField("func") or value.list.func for value in node.attr.values())
     if calls_functions:
         definition.library.CopyFrom(graph.as_graph_def().library)

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from layerwise_trainer.engine.feeding import feed_queue, step_specs
+from layerwise_trainer.engine.gradients import sum_over
 from layerwise_trainer.engine.layout import Layout
 from layerwise_trainer.engine.queues import Queue
 from layerwise_trainer.engine.replicas import Replicas
@@ -36,16 +37,16 @@ class Trained(NamedTuple):
 
 
 class Steps:
-    def __init__(self, workload: Workload, units: Sequence[Unit], layout: Layout, state: State, fast: bool) -> None:
+    def __init__(self, workload: Workload, units: Sequence[Unit], layout: Layout, state: State) -> None:
         self._workload, self._units, self._layout, self._state = workload, units, layout, state
         self._updates = Updates(workload.recipe, units, layout, state)
         # The loop runs on a worker, so that the chief takes no part in a step.
         self._home = layout.workers[0].cpu
-        rows = max(1, workload.batch_size // (len(layout.workers) * layout.micro_batches))
+        rows = max(1, workload.batch_size // (len(layout.replicas) * layout.micro_batches))
         self._uses = [
-            Use(unit.layer, all(member.device == member.cpu for member in layout.members(site)), rows)
+            Use(unit.layer, all("CPU" in member.device for member in layout.members(site)), rows)
             for unit, site in zip(units, layout.unit_sites, strict=True)
-            if fast and not unit.is_model
+            if workload.fast_kernels
         ]
         with faster_kernels(self._uses):
             self.template = trace_training(workload, units)
@@ -53,15 +54,20 @@ class Steps:
     def training(self, queue: str, schedule: Schedule) -> Callable[[int, int, float, float, int], Trained]:
         """A function of the first step, the count of steps, the rate's factor, the loss scale and its age."""
         layout, recipe = self._layout, self._workload.recipe
-        program, take = compile_template(self.template, layout), self._taker(queue, schedule.batch_size)
+        program, take = (
+            compile_template(self.template, layout, self._workload.half_transfers),
+            self._taker(queue, schedule.batch_size),
+        )
 
         def train(numbers: tf.Tensor) -> tf.Tensor:
             def body(step: tf.Tensor, so_far: Trained) -> tuple[tf.Tensor, Trained]:
                 feeds, waits = take()
-                replicas = Replicas(program, layout, self._state, feeds, so_far.loss_scale)
-                loss = replicas.total(self.template.totals[0], self._home) + self._updates.penalty()
+                replicas = Replicas(
+                    program, layout, self._state, feeds, so_far.loss_scale, self._workload.half_transfers
+                )
+                loss = replicas.total(self.template.totals[0], layout.workers[0]) + self._updates.penalty()
                 rate = tf.cast(recipe.learning_rate(step, schedule.steps_per_epoch), tf.float32) * rate_scale
-                applied = self._updates.apply(replicas.gradients_and_changes(), rate, so_far.loss_scale)
+                applied = self._updates.apply(sum_over(replicas), rate, so_far.loss_scale)
                 scale, age = so_far.loss_scale, so_far.steps_at_scale
                 if recipe.loss_scaling:
                     grows = age + 1 >= _GROWTH_STEPS
@@ -93,9 +99,9 @@ class Steps:
 
         def validate(count: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
             def body(step: tf.Tensor, sums: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
-                replicas = Replicas(program, self._layout, self._state, take()[0], None)
+                replicas = Replicas(program, self._layout, self._state, take()[0])
                 totals = [
-                    tf.reshape(replicas.total(t, self._home), old.shape)
+                    tf.reshape(replicas.total(t, self._layout.workers[0]), old.shape)
                     for t, old in zip(template.totals, sums, strict=True)
                 ]
                 return step + 1, [old + tf.cast(new, tf.float64) for old, new in zip(sums, totals, strict=True)]
@@ -108,34 +114,36 @@ class Steps:
 
     def _taker(self, queue: str, batch_size: int) -> Callable[[], tuple[list[list[tf.Tensor]], tf.Tensor]]:
         """A function that takes one step's element from each worker's queue, and says how long each waited."""
-        specs = step_specs(self._workload, self._layout.micro_batches)
-        dtypes = [spec.dtype for spec in specs]
-        handles = []
+        takers = []
         for worker in self._layout.workers:
+            specs = step_specs(self._workload, self._layout.pieces(worker))
             with tf.device(worker.cpu):
-                handles.append(feed_queue(queue, worker.number, specs, batch_size).handle)
-
-        # A function of its own, or else the workers' timestamps would be put in one order across all of them.
-        @tf.function(autograph=False, experimental_attributes={"_noinline": True})
-        def dequeue(handle: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
-            asked = tf.timestamp()
-            with tf.control_dependencies([asked]):
-                element = Queue(handle, dtypes).take()
-            for tensor, spec in zip(element, specs, strict=True):
-                tensor.set_shape(spec.shape)
-            with tf.control_dependencies(element):
-                return element, tf.timestamp() - asked
-
-        concrete = dequeue.get_concrete_function(tf.TensorSpec((), tf.resource))
+                takers.append((worker, _dequeue(specs), feed_queue(queue, worker.number, specs, batch_size).handle))
 
         def take() -> tuple[list[list[tf.Tensor]], tf.Tensor]:
             taken = []
-            for worker, handle in zip(self._layout.workers, handles, strict=True):
+            for worker, dequeue, handle in takers:
                 with tf.device(worker.cpu):
-                    taken.append(concrete(handle))
+                    taken.append(dequeue(handle))
             return [element for element, _ in taken], tf.stack([wait for _, wait in taken])
 
         return take
+
+
+def _dequeue(specs: Sequence[tf.TensorSpec]) -> Any:
+    """A function of its own, or else the workers' timestamps would be put in one order across all of them."""
+
+    @tf.function(autograph=False, experimental_attributes={"_noinline": True})
+    def dequeue(handle: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
+        asked = tf.timestamp()
+        with tf.control_dependencies([asked]):
+            element = Queue(handle, [spec.dtype for spec in specs]).take()
+        for tensor, spec in zip(element, specs, strict=True):
+            tensor.set_shape(spec.shape)
+        with tf.control_dependencies(element):
+            return element, tf.timestamp() - asked
+
+    return dequeue.get_concrete_function(tf.TensorSpec((), tf.resource))
 
 
 class Validation(NamedTuple):

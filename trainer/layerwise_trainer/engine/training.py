@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic_core import to_jsonable_python
 
 from layerwise.api.errors import DivergedError, InterruptedRunError
@@ -22,7 +23,7 @@ from layerwise_trainer.engine.links import measure_links
 from layerwise_trainer.engine.pace import Pace
 from layerwise_trainer.engine.sampling import SAMPLE_SECONDS, Sampler
 from layerwise_trainer.engine.schedule import Position, Schedule
-from layerwise_trainer.engine.state import State, download, weight_key
+from layerwise_trainer.engine.state import State, weight_key
 from layerwise_trainer.engine.steps import Steps, Validation
 from layerwise_trainer.engine.validation import validate
 from layerwise_trainer.files import write_json
@@ -67,7 +68,7 @@ class Training:
         if checkpoint:
             checkpoint.restore_optimizer(self.state)
             progress.report = (checkpoint.header.report or progress.report).model_copy(update={"phase": "Starting"})
-        self._steps = Steps(workload, units, self.layout, self.state, fast=self._spec.kernels == "Fast")
+        self._steps = Steps(workload, units, self.layout, self.state)
         self._sampler = Sampler(
             cluster, self.layout, units, [layer.name for layer in plan.layers], self._steps.template.graph
         )
@@ -123,8 +124,11 @@ class Training:
     def _feed(self, training: bool, batch_size: int) -> str:
         """Start the workers' readers, on queues that no earlier chief has used."""
         queue, layout = f"layerwise-{uuid.uuid4()}", self.layout
-        order = Order(queue, training, batch_size, layout.shares, 0, layout.micro_batches, self._position)
-        self._cluster.ask("feed", {member: order._replace(worker=member.number) for member in layout.workers})
+        orders = {
+            worker: Order(queue, training, batch_size, layout.shares, number, layout.pieces(worker), self._position)
+            for number, worker in enumerate(layout.workers)
+        }
+        self._cluster.ask("feed", orders)
         return queue
 
     def _train(self) -> None:
@@ -178,7 +182,7 @@ class Training:
     @cached_property
     def _validation(self) -> tuple[Validation, Schedule]:
         assert self._workload.validation is not None
-        pieces = len(self.layout.workers) * self.layout.micro_batches
+        pieces = len(self.layout.replicas) * self.layout.micro_batches
         batch_size = max(pieces, self._header.batch_size // self._workload.views)
         schedule = Schedule(self._workload.validation.examples, batch_size)
         return self._steps.validation(self._feed(False, batch_size), schedule), schedule
@@ -198,9 +202,11 @@ class Training:
                 self._verdict = self._workload.recipe.judge(header.validations)
         self._validated_step = header.step
         if self._output and self._workload.observers:
-            copies = self.state.copies()
-            sources = {id(weight): copies[weight_key(p)][0] for p, weight in enumerate(self._workload.model.weights)}
-            end = EpochEnd(header.epoch, header.step, scalars, lists, lambda w: download(sources[id(w)]), self._output)
+            stored = self.state.stored()
+            sources = {id(weight): stored[weight_key(p)] for p, weight in enumerate(self._workload.model.weights)}
+            end = EpochEnd(
+                header.epoch, header.step, scalars, lists, lambda w: np.asarray(sources[id(w)]), self._output
+            )
             for observer in self._workload.observers:
                 observer(end)
 

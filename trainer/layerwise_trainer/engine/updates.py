@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from layerwise_trainer.engine.gradients import Sums
 from layerwise_trainer.engine.layout import Layout, Member
 from layerwise_trainer.engine.state import Shard, State
 from layerwise_trainer.inspection.units import Unit, scope
@@ -19,8 +20,8 @@ class Updates:
         self._recipe, self._state = recipe, state
         self._unit_of = {position: number for number, unit in enumerate(units) for position in unit.weights}
         self._home = layout.workers[0].cpu
-        # The other workers hold copies of the first one's weights, which must count only once in any sum.
-        self._distinct = [member for member in state.shards if member not in layout.workers[1:]]
+        # The other replicas hold copies of the first one's weights, which must count only once in any sum.
+        self._distinct = [member for member in state.shards if member not in layout.replicas[1:]]
 
     def penalty(self) -> tf.Tensor:
         """The regularisers' part of the loss, computed where the weights live."""
@@ -40,11 +41,10 @@ class Updates:
                     found[position] = value, tf.cast(weight.regularizer(value), tf.float32)
         return found
 
-    def apply(
-        self, results: Mapping[Member, tuple[Gradients, Mapping[int, tf.Tensor]]], rate: tf.Tensor, loss_scale: Any
-    ) -> tf.Tensor:
+    def apply(self, sums: Mapping[Member, Sums], rate: tf.Tensor, loss_scale: Any) -> tf.Tensor:
         """Update every task. Returns whether it did: under loss scaling, a step that overflowed is skipped."""
         recipe, gradients = self._recipe, {}
+        results = {member: sums[member.task] for member in self._state.shards}
         for member, (summed, _) in results.items():
             with tf.device(member.device):
                 gradients[member] = self._complete(self._state.shards[member], summed, loss_scale)
@@ -113,6 +113,11 @@ class Updates:
 
     def _clip_and_decay(self, gradient: Any, variable: tf.Variable, norm: Any) -> Any:
         recipe = self._recipe
+        if isinstance(gradient, tf.IndexedSlices) and recipe.global_clip_norm:
+            # Keras makes it dense here, and so adds up the rows of one index before an optimizer squares them.
+            indices, places = tf.unique(gradient.indices)
+            rows = tf.math.unsorted_segment_sum(gradient.values, places, tf.size(indices))
+            gradient = tf.IndexedSlices(rows, indices, gradient.dense_shape)
         if limit := recipe.global_clip_norm:
             gradient = _map(lambda g: g * tf.cast(limit / tf.maximum(norm, limit), g.dtype), gradient)
         if recipe.clip_norm:

@@ -13,10 +13,14 @@ from layerwise.api.graph import Edge, Layer, LayerGraph
 from layerwise_trainer.inspection.costs import Cost, cost_of, size_bytes
 from layerwise_trainer.inspection.forward import Forward, new_graph, placeholder, trace_forward, upstream
 from layerwise_trainer.inspection.units import Unit, find_units, read_mark
+from layerwise_trainer.kernels.substitution import Use, faster_kernels
 from layerwise_trainer.workload import Rows, Workload
 
 # Two, because layers treat an axis of length one specially.
 _ROWS = 2
+
+_SUMMING = (type(None), keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2)
+_BY_ELEMENT = ("SGD", "Adam", "AdamW", "Adamax", "Nadam", "RMSprop", "Adagrad", "Adadelta", "Ftrl", "Lion")
 
 
 class _Flow(NamedTuple):
@@ -32,14 +36,16 @@ def inspect_workload(workload: Workload) -> LayerGraph:
     model, units = workload.model, find_units(workload.model)
     # A real example gives lengths to the axes that the signature leaves open.
     example = next(iter(workload.train.read([Rows(0, 0, 1)])))
-    with new_graph().as_default() as graph:
+    # Only the kernels that every device has, since the devices are yet to be chosen.
+    uses = [Use(unit.layer, on_cpu=False, rows=_ROWS) for unit in units if workload.fast_kernels]
+    with new_graph().as_default() as graph, faster_kernels(uses):
         inputs = tf.nest.map_structure(
             lambda spec, array: placeholder(tf.TensorSpec((_ROWS, *array.shape[1:]), spec.dtype)),
             workload.signature.inputs,
             example.inputs,
         )
         forward = trace_forward(model, units, inputs, tf.constant(0), training=True)
-    layers = _Analysis(model, units, forward, tf.nest.flatten(inputs), graph).layers()
+    layers = _Analysis(model, units, forward, tf.nest.flatten(inputs), graph).layers(_updates_by_element(workload))
     if not any(layer.trainable_bytes for layer in layers):
         raise InputError("spec.model: the model has no trainable weights")
     return LayerGraph(
@@ -48,6 +54,7 @@ def inspect_workload(workload: Workload) -> LayerGraph:
         label_bytes=sum(array.nbytes for array in tf.nest.flatten(example.labels)),
         optimizer_slots=_optimizer_slots(workload),
         half_precision=any(unit.layer.compute_dtype in ("float16", "bfloat16") for unit in units),
+        half_transfers=workload.half_transfers,
         batch_size=workload.batch_size,
         data_memory_bytes=workload.data_memory_bytes,
     )
@@ -65,6 +72,7 @@ class _Analysis:
         self._users: dict[int, set[int | None]] = defaultdict(set)
         self._looked_up_bytes: dict[int, int] = defaultdict(int)
         self._read_whole: set[int] = set()
+        self._uses: dict[int, list[str]] = defaultdict(list)
         self._tables: set[int] = set()
         self._flows = {t.name: [_Flow(None, t.name, size_bytes(t) // _ROWS, False)] for t in inputs}
         self._positions = {tensor.name: position for position, tensor in enumerate(forward.weights)}
@@ -81,6 +89,8 @@ class _Analysis:
         for slot, tensor in enumerate(operation.inputs):
             if (position := self._positions.get(tensor.name)) is not None:
                 self._users[position].add(unit)
+                final = operation.outputs[0].consumers() if operation.type == "Cast" else [operation]
+                self._uses[position] += [each.type for each in final]
                 if slot == 0 and is_lookup(operation):
                     self._looked_up_bytes[position] += size_bytes(operation.outputs[0]) // _ROWS
                 else:
@@ -101,14 +111,26 @@ class _Analysis:
             own = _Flow(next(iter(sources)), tensor.name, size_bytes(tensor) // _ROWS, tensor.name in self._trained)
             self._flows[tensor.name] = [own] if len(sources) == 1 else flows
 
-    def layers(self) -> list[Layer]:
+    def layers(self, may_split: bool) -> list[Layer]:
         outputs: dict[int, list[tf.Tensor]] = {}
         for number, returned in self._forward.calls:
             outputs.setdefault(number, []).extend(_tensors(returned))
         idle = [number for number, unit in enumerate(self._units) if number not in outputs and unit.weights]
         final = {flow.source for t in _tensors(self._forward.outputs) for flow in self._flows.get(t.name, ())}
         groups = self._groups()
-        return [self._layer(n, outputs.get(n, []), groups.get(n), n in final) for n in [*outputs, *idle]]
+        layers = {n: self._layer(n, outputs.get(n, []), groups.get(n), n in final) for n in [*outputs, *idle]}
+        for number, layer in layers.items():
+            layer.splittable = may_split and self._is_splittable(self._units[number], layer)
+        return list(layers.values())
+
+    def _is_splittable(self, unit: Unit, layer: Layer) -> bool:
+        """Whether its first weight is only looked up or multiplied once, and no rule ties its elements together."""
+        if not (unit.weights and layer.inputs) or layer.group or layer.not_hostable:
+            return False
+        weight = self._variables[unit.weights[0]]
+        is_table = type(unit.layer) is keras.layers.Embedding and layer.lookup_bytes is not None
+        is_kernel = type(unit.layer) is keras.layers.Dense and self._uses[unit.weights[0]] == ["MatMul"]
+        return (is_table or is_kernel) and weight.constraint is None and type(weight.regularizer) in _SUMMING
 
     def _layer(self, number: int, outputs: list[tf.Tensor], group: str | None, is_output: bool) -> Layer:
         unit, cost = self._units[number], self._costs[number]
@@ -170,6 +192,11 @@ def is_lookup(operation: tf.Operation) -> bool:
 
 def _tensors(structure: Any) -> list[tf.Tensor]:
     return [item for item in tf.nest.flatten(structure) if isinstance(item, tf.Tensor)]
+
+
+def _updates_by_element(workload: Workload) -> bool:
+    kinds = [getattr(keras.optimizers, name) for name in _BY_ELEMENT]
+    return type(workload.recipe.optimizer()) in kinds and not workload.recipe.clip_norm
 
 
 def _optimizer_slots(workload: Workload) -> float:

@@ -25,7 +25,7 @@ def faster_kernels(uses: list[Use]) -> Iterator[None]:
     """Inside, these layers and those that they are made of trace to quicker operations with the same results."""
     with ExitStack() as stack:
         for outer, on_cpu, rows in uses:
-            for layer in outer._flatten_layers():
+            for layer in [] if isinstance(outer, keras.Model) else outer._flatten_layers():
                 if type(layer) is keras.layers.BatchNormalization:
                     stack.enter_context(overriding(layer, "call", partial(normalize_batch, layer)))
                 elif on_cpu and type(layer) is ResponseNormalization and layer.compute_dtype == "float32":

@@ -127,8 +127,8 @@ def _sources(rows: tf.Tensor, tiling: Tiling, side: int, margin: int, height: in
     for up, left in product(range(-(-side // stride)), repeat=2):
         down, across, inner_y, inner_x = y // stride - up, x // stride - left, y % stride, x % stride
         inner_y, inner_x = inner_y + up * stride, inner_x + left * stride
-        covers = (0 <= down) & (down < tiling.down) & (inner_y < side)
-        covers = covers & (0 <= across) & (across < tiling.across) & (inner_x < side)
+        covers = (down >= 0) & (down < tiling.down) & (inner_y < side)
+        covers = covers & (across >= 0) & (across < tiling.across) & (inner_x < side)
         block = covers * ((1 + inner_y * side + inner_x) * tiling.groups + group)
         tile = covers * (down * tiling.across + across)
         found.append((block.astype(np.int32) * rows + tf.range(rows)[:, None, None, None]) * tiles + tile)

@@ -58,17 +58,17 @@ def mean(samples: Sequence[Sample]) -> Sample:
     return total
 
 
-def layer_timings(names: Mapping[int, str], tasks: Iterable[Sample]) -> list[LayerTiming]:
-    """Each layer's mean time over the tasks that ran it."""
+def layer_timings(names: Mapping[int, str], *roles: Sequence[Sample]) -> list[LayerTiming]:
+    """Each layer's mean time over the tasks of a role that ran it, summed over the roles."""
     seconds: dict[Credit, float] = defaultdict(float)
-    runners: Counter[Credit] = Counter()
-    for task in tasks:
-        runners.update(task.keys())
-        for key, time in task.items():
-            seconds[key] += time
+    for tasks in roles:
+        runners = Counter(key for task in tasks for key in task)
+        for task in tasks:
+            for key, time in task.items():
+                seconds[key] += time / runners[key]
 
     def of(unit: int, phase: Phase) -> float:
-        return round(seconds[unit, phase] / max(runners[unit, phase], 1), 9)
+        return round(seconds[unit, phase], 9)
 
     return [
         LayerTiming(
