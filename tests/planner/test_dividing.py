@@ -38,7 +38,7 @@ def test_auto_splits_a_table_whose_server_would_be_the_limit_and_leaves_alexnet_
     assert split.layers[0].split_among == [0, 1, 2, 3]
     assert split.predicted.step_seconds < whole.predicted.step_seconds / 2
     assert split.layers[0].wire_bytes == 2 * 65_536 * 256
-    assert len({row.wire_bytes for row in task_rows(split, None) if row.role == "ps"}) == 1
+    assert min(row.wire_bytes for row in task_rows(split, None) if row.role == "ps") == 2 * 65_536 * 256 / 4
 
     alexnet = stored_graph("alexnet").model_copy(deep=True)
     for layer in alexnet.layers:
@@ -47,7 +47,11 @@ def test_auto_splits_a_table_whose_server_would_be_the_limit_and_leaves_alexnet_
 
 
 def test_a_profile_of_a_split_layer_carries_over():
-    graph, cluster, asked = recommender(4_000_000), nodes(5), job(4096, workers=2, servers=2, placement=SPLIT)
+    graph, cluster, asked = (
+        recommender(4_000_000),
+        nodes(5),
+        job(4096, workers=2, servers=2, placement=SPLIT | {"microBatches": 1}),
+    )
     plan = make_plan(asked, graph, cluster)
     timings = [LayerTiming(name="table", forward_seconds=0.5), LayerTiming(name="head", forward_seconds=1e-4)]
     replanned = make_plan(asked, graph, cluster, profile=Profile(Report(layers=timings), plan), bound=plan.tasks)
@@ -60,13 +64,13 @@ def test_a_profile_of_a_split_layer_carries_over():
         (1, {}, "needs two servers or more"),
         (2, {"server": 0}, "Hosted on all the servers"),
         (2, {"mode": "ParameterServer"}, "Hosted on all the servers"),
-        (2, {"layer": "head"}, "'head' cannot be split"),
+        (2, {}, "'table' cannot be split"),
     ],
 )
 def test_an_impossible_split_is_refused(servers, change, message):
     placement = {"overrides": [SPLIT["overrides"][0] | change]}
     with pytest.raises(InputError, match=message):
-        make_plan(job(servers=servers, placement=placement), recommender(1000), nodes(4))
+        make_plan(job(servers=servers, placement=placement), recommender(1000, splittable=False), nodes(4))
 
 
 def test_a_worker_computes_on_every_gpu_that_its_template_requests():

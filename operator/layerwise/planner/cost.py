@@ -253,6 +253,8 @@ class Cost:
         awaited = by_rows[early].sum(axis=0) + micro * (weights[early] + count * operations[early]).sum(axis=0)
         awaited = awaited + self.batch * (loads.rows + served[column.ROWS_ACROSS]) * wire
         awaited = awaited + micro * count * served[column.CUTS] * message
+        # Further passes read the weights forward and backward, write a gradient and add it.
+        awaited = awaited + (micro * count - 1) * served[column.UNMERGED] * (3 + _SUM_PASSES) * byte
         summing = loads.pushed * (count - 1) * _SUM_PASSES * byte
         deferred = (by_rows[late] + weights[late] + operations[late]).sum(axis=0) + summing
         serving = count * ((loads.pushed + served[column.PULLED]) * wire + served[column.MESSAGES] * message)

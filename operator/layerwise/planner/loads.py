@@ -46,8 +46,9 @@ WORK = slice(0, 16)
     SPLIT_ROWS,  # The parts of ROWS_IN, and of ROWS_OUT, that all servers handle side by side for split layers.
     SPLIT_MACS,  # The same for the work that the workers wait for.
     SPLIT_BYTES,
+    UNMERGED,  # Trainable bytes of Hosted layers that run, and make a gradient, for each worker's rows apart.
     COLUMNS,
-) = range(16, 35)
+) = range(16, 36)
 
 # A gradient is alive twice over while it is summed across micro-batches or workers.
 _GRADIENT_COPIES = 2
@@ -159,6 +160,7 @@ class Model:
             summing[:, GRADIENTS] = dense
             summing[:, FIRST_GRADIENTS] = dense * earliness
             summing[:, SPARSE] = np.where(trainable > 0, looked_up, 0)
+        hosting[:, UNMERGED] = dense * [len(layer.output_shape) > 1 for layer in self.graph.layers]
         hosting[:, LAST_MACS] = self.work[:, WEIGHT_GRADIENT, MACS] * earliness
         hosting[:, LAST_BYTES] = serving[:, LAST_BYTES] = self.work[:, UPDATE, PASS_BYTES] * earliness
         all_reduce[:, TABLES] = np.where(looked_up > 0, trainable + self.work[:, UPDATE, PASS_BYTES], 0)

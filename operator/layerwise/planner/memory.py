@@ -29,7 +29,7 @@ def holdings(loads: Floats, batch: int, workers: int) -> Holdings:
         worker_row=own[:, column.KEPT] + served[..., column.ROWS_OUT].sum(axis=-1),
         servers=served[..., column.HELD]
         + batch * (served[..., column.KEPT] + arriving)
-        + workers * served[..., column.GRADIENTS],
+        + workers * (served[..., column.GRADIENTS] + served[..., column.UNMERGED]),
     )
 
 

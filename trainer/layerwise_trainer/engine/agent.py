@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from layerwise.api.errors import InputError, LayerwiseError
-from layerwise_trainer.engine.feeding import Order, feed_queue, read_steps, step_specs
+from layerwise_trainer.engine.feeding import Order, feed_queue, fill_in_bursts, queue_depth, read_steps, step_specs
 from layerwise_trainer.engine.queues import Queue
 from layerwise_trainer.inspection.units import OWN_MARK
 from layerwise_trainer.timing.trace import OperationTime, Recorder
@@ -51,11 +51,11 @@ class Agent:
 
         queue = partial(feed_queue, wanted.queue, wanted.worker, specs, wanted.batch_size)
         put, close = self._bind(queue, Queue.put, specs), self._bind(queue, Queue.close, [])
+        size, depth = self._bind(queue, Queue.size, []), queue_depth(specs, wanted.batch_size)
 
         def fill() -> None:
             with suppress(tf.errors.CancelledError):
-                for element in read_steps(workload, wanted):
-                    put(*element)
+                fill_in_bursts(read_steps(workload, wanted), put, size, depth)
 
         # Closing the queue is what ends the chief's wait if the data is bad.
         self._feeders.append((self._in_background(fill, then=close), close))

@@ -48,13 +48,8 @@ class Checkpoint:
                 f"the checkpoint {self.path} cannot be read ({error}); move it away to resume from the one before"
             ) from None
 
-    def array(self, key: str, dtype: str) -> Array:
+    def array(self, key: str, dtype: str | tf.DType) -> Array:
         return self._read(f"{key}.npy", np.lib.format.read_array).view(tf.as_dtype(dtype).as_numpy_dtype)  # type: ignore[no-any-return]
-
-    def restore_optimizer(self, state: State) -> None:
-        for key, stored in state.stored().items():
-            if not key.startswith("weights/"):
-                stored.assign(self.array(key, stored.dtype))
 
 
 class Checkpoints:

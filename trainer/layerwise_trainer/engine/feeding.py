@@ -1,6 +1,7 @@
 """A worker's own Python reads its share of each batch, and queues it for the graph that the chief runs there."""
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import tee
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ from layerwise_trainer.engine.schedule import Position, Schedule, divide
 from layerwise_trainer.workload import Batch, Rows, Workload
 
 _QUEUE_BYTES = 16 << 20
+_SHORT_WAIT_SECONDS = 5e-4
+_LONGEST_REST_SECONDS = 0.1
 
 
 class Order(NamedTuple):
@@ -51,13 +54,28 @@ def step_specs(workload: Workload, pieces: int) -> list[tf.TensorSpec]:
     return leaves(feed_signature(workload)) * pieces
 
 
+def queue_depth(specs: Sequence[tf.TensorSpec], batch_size: int) -> int:
+    """Small batches queue deeper, so that their reader seldom wakes."""
+    row_bytes = sum((spec.shape[1:].num_elements() or _QUEUE_BYTES) * 4 for spec in specs if spec.shape.rank)
+    return int(min(max(2, _QUEUE_BYTES // (batch_size * row_bytes)), 32))
+
+
 def feed_queue(name: str, worker: int, specs: Sequence[tf.TensorSpec], batch_size: int) -> Queue:
-    """A worker's queue, on the current device. Small batches queue deeper, so that their reader seldom sleeps."""
-    most_bytes = batch_size * sum(
-        (spec.shape[1:].num_elements() or _QUEUE_BYTES) * 4 for spec in specs if spec.shape.rank
-    )
-    capacity = min(max(2, _QUEUE_BYTES // most_bytes), 32)
-    return Queue.open(f"{name}-{worker}", [spec.dtype for spec in specs], capacity)
+    """A worker's queue, on the current device."""
+    return Queue.open(f"{name}-{worker}", [spec.dtype for spec in specs], queue_depth(specs, batch_size))
+
+
+def fill_in_bursts(elements: Iterable[list[Any]], put: Callable[..., Any], size: Callable[[], Any], depth: int) -> None:
+    """A reader that woke for each step would find cold caches, and take three times the CPU from the step."""
+    before = 0.0
+    for element in elements:
+        began = time.perf_counter()
+        put(*element)
+        waited = time.perf_counter() - began
+        # The shorter of two waits at a full queue is at most a step, even across a pause in training.
+        step_seconds, before = min(waited, before), waited
+        if step_seconds > _SHORT_WAIT_SECONDS and size() >= depth:
+            time.sleep(min(step_seconds * (depth // 2 - 1), _LONGEST_REST_SECONDS))
 
 
 def read_steps(workload: Workload, order: Order) -> Iterator[list[Any]]:

@@ -23,5 +23,8 @@ class Queue(NamedTuple):
     def take(self) -> list[tf.Tensor]:
         return list(tf.raw_ops.QueueDequeueV2(handle=self.handle, component_types=self.dtypes))
 
+    def size(self) -> tf.Tensor:
+        return tf.raw_ops.QueueSizeV2(handle=self.handle)
+
     def close(self) -> Any:
         return tf.raw_ops.QueueCloseV2(handle=self.handle, cancel_pending_enqueues=True)

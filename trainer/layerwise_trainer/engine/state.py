@@ -1,7 +1,9 @@
 """Weights and optimizer state, on the tasks that hold them."""
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +12,10 @@ import tensorflow as tf
 
 from layerwise.api.errors import InputError
 from layerwise_trainer.engine.layout import Layout, Member
-from layerwise_trainer.engine.stored import Stored, distribute
+from layerwise_trainer.engine.stored import Array, Stored, distribute
 from layerwise_trainer.workload import Workload
+
+_MOST_COPIES_AT_ONCE = 16
 
 
 @dataclass
@@ -29,31 +33,58 @@ class State:
     def __init__(self, workload: Workload, layout: Layout, initial: Callable[[int], Any]) -> None:
         """`initial` gives a weight's first value. It is called once, under the CPU that should compute it."""
         self._workload = workload
-        self._splits = layout.splits
-        held: dict[Member, dict[int, keras.Variable]] = {}
-        for position, model_weight in enumerate(workload.model.weights):
-            holders, split = layout.holders(position), layout.splits.get(position)
+        self._layout, weights = layout, workload.model.weights
+        held: dict[Member, dict[int, keras.Variable]] = defaultdict(dict)
+        for position, weight in enumerate(weights):
+            split = layout.splits.get(position)
+            holders = layout.holders(position)[: None if split else 1]
             # No server may have room for the whole of a split weight, and the chief needs that room to save it.
             with tf.device((layout.chief if split else holders[0]).cpu):
                 value = initial(position)
             for member, part in zip(holders, distribute(value, [m.cpu for m in holders], split), strict=True):
-                with tf.device(member.device):
-                    held.setdefault(member, {})[position] = _like(model_weight, part)
-        self.shards = {member: _shard(workload, member, weights) for member, weights in held.items()}
+                held[member][position] = _like(weight, part, member)
+        self.shards = {member: _shard(workload, member, own) for member, own in held.items()}
+
+        def copy(source: Member, target: Member) -> None:
+            own = {p: _like(weights[p], weight.value, target) for p, weight in self.shards[source].weights.items()}
+            self.shards[target] = _shard(workload, target, own)
+
+        self._spread(copy)
+        self.shards = dict(sorted(self.shards.items()))
+
+    def _spread(self, copy: Callable[[Member, Member], None]) -> None:
+        """From the first replica to all. Those that have the state hand it on together, so each round doubles them."""
+        replicas = self._layout.replicas
+        with ThreadPoolExecutor(_MOST_COPIES_AT_ONCE) as pool:
+            for done in (2**power for power in range((len(replicas) - 1).bit_length())):
+                if replicas[0] in self.shards:
+                    list(pool.map(copy, replicas[:done], replicas[done : 2 * done]))
+
+    def restore_optimizers(self, read: Callable[[str, tf.DType], Array]) -> None:
+        for key, stored in self.stored(self._layout.replicas[1:]).items():
+            if not key.startswith("weights/"):
+                stored.assign(read(key, stored.dtype))
+
+        def copy(source: Member, target: Member) -> None:
+            ours, theirs = (getattr(self.shards[member].optimizer, "variables", ()) for member in (target, source))
+            with tf.device(target.device):
+                for own, other in zip(ours, theirs, strict=True):
+                    own.value.assign(other.value, read_value=False)
+
+        self._spread(copy)
 
     def variable(self, member: Member, position: int) -> tf.Variable:
         return self.shards[member].weights[position].value
 
-    def stored(self) -> dict[str, Stored]:
+    def stored(self, without: Collection[Member] = ()) -> dict[str, Stored]:
         """All state, under names that do not depend on the placement."""
         found: dict[str, Stored] = {}
-        for member in sorted(self.shards):
-            shard = self.shards[member]
+        for shard in (shard for member, shard in self.shards.items() if member not in without):
             named = [(weight_key(position), position, weight) for position, weight in shard.weights.items()]
             named += [(f"slots/{p}/{n}", p, slot) for p, slots in shard.slots.items() for n, slot in enumerate(slots)]
             named += [(f"counters/{number}", -1, counter) for number, counter in enumerate(shard.counters)]
             for key, position, variable in named:
-                found.setdefault(key, Stored([], self._splits.get(position))).variables.append(variable.value)
+                found.setdefault(key, Stored([], self._layout.splits.get(position))).variables.append(variable.value)
         return found
 
     def lend_to_model(self) -> None:
@@ -69,9 +100,9 @@ def weight_key(position: int) -> str:
     return f"weights/{position}"
 
 
-def _like(model_weight: keras.Variable, value: tf.Tensor) -> keras.Variable:
+def _like(model_weight: keras.Variable, value: Any, member: Member) -> keras.Variable:
     # Optimizers choose rules by a variable's name or path.
-    with keras.name_scope(model_weight.path.rpartition("/")[0].replace("/", "_") or "model"):
+    with tf.device(member.device), keras.name_scope(model_weight.path.rpartition("/")[0].replace("/", "_") or "model"):
         variable = keras.Variable(
             value, dtype=model_weight.dtype, trainable=model_weight.trainable, name=model_weight.name
         )

@@ -23,6 +23,8 @@ from layerwise_trainer.workload import Workload
 # The values of keras.optimizers.LossScaleOptimizer.
 FIRST_LOSS_SCALE = 2.0**15
 _GROWTH_STEPS = 2000
+# Optimising the graph around the stages saves microseconds a step, and takes the chief seconds for each large worker.
+_MOST_OPTIMISED_WEIGHTS = 200
 
 
 class Trained(NamedTuple):
@@ -83,7 +85,7 @@ class Steps:
                 _, end = tf.while_loop(lambda step, _: step < stop, body, (tf.cast(first, tf.int64), start))
                 return _join(end)
 
-        function = _function(train, tf.TensorSpec([5], tf.float64))
+        function = _function(train, tf.TensorSpec([5], tf.float64), self._state)
 
         def call(*numbers: float) -> Trained:
             loss_sum, *waits, scale, age, rate = function(tf.constant(numbers, tf.float64)).numpy().tolist()
@@ -110,7 +112,7 @@ class Steps:
                 zeros = [tf.zeros(shape, tf.float64) for shape in [(), *(v.shape for v in metrics.variables)]]
                 return tf.while_loop(lambda step, _: step < count, body, (0, zeros))[1], self._updates.penalty()
 
-        return Validation(metrics, _function(validate, tf.TensorSpec((), tf.int32)))
+        return Validation(metrics, _function(validate, tf.TensorSpec((), tf.int32), self._state))
 
     def _taker(self, queue: str, batch_size: int) -> Callable[[], tuple[list[list[tf.Tensor]], tf.Tensor]]:
         """A function that takes one step's element from each worker's queue, and says how long each waited."""
@@ -157,5 +159,16 @@ def _join(structure: Any) -> tf.Tensor:
     return tf.concat([tf.reshape(tf.cast(tensor, tf.float64), [-1]) for tensor in tf.nest.flatten(structure)], 0)
 
 
-def _function(python_function: Callable[..., Any], spec: tf.TensorSpec) -> Any:
-    return tf.function(python_function, autograph=False).get_concrete_function(spec)
+def _function(python_function: Callable[..., Any], spec: tf.TensorSpec, state: State) -> Any:
+    traced = tf.function(python_function, autograph=False).get_concrete_function(spec)
+    is_large = sum(len(shard.weights) for shard in state.shards.values()) > _MOST_OPTIMISED_WEIGHTS
+
+    def unoptimised(argument: Any) -> Any:
+        """The stages are still optimised, each by the task that runs it."""
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+        try:
+            return traced(argument)
+        finally:
+            tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
+
+    return unoptimised if is_large else traced

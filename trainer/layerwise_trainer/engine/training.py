@@ -66,7 +66,7 @@ class Training:
 
         self.state = State(workload, self.layout, lambda position: self._initial_value(position, checkpoint))
         if checkpoint:
-            checkpoint.restore_optimizer(self.state)
+            self.state.restore_optimizers(checkpoint.array)
             progress.report = (checkpoint.header.report or progress.report).model_copy(update={"phase": "Starting"})
         self._steps = Steps(workload, units, self.layout, self.state)
         self._sampler = Sampler(
