@@ -37,6 +37,8 @@ class Layer(Document):
     output_bytes: NonNegativeInt = 0
     activation_bytes: NonNegativeInt = 0
     """All tensors that the forward pass makes: an upper bound on what it keeps for the backward pass."""
+    tiled: bool = False
+    """Whether a CPU may compute it by minimal filtering, which keeps larger forms of its input and its kernel."""
     inputs: list[Edge] = []
     """An edge may come from a later layer when this one is called more than once."""
     group: str | None = None

@@ -14,16 +14,16 @@ GPU_STAGED_SHARE = 0.25
 """How much of what a GPU holds also passes through its task's host memory."""
 _TRACED_BYTES_PER_LAYER = 1.5 * MIB
 _MOST_SCRATCH_BYTES = 256 * MIB
-_MOST_MESSAGE_BYTES = 2048 * MIB
+_MOST_MESSAGE_BYTES = 64 * MIB
 
 
 def fixed_bytes(graph: LayerGraph) -> dict[Role, float]:
     traced = PROCESS_BYTES + min(1000, len(graph.layers)) * _TRACED_BYTES_PER_LAYER
     scratch = min(_MOST_SCRATCH_BYTES, 64 * sum(layer.output_bytes for layer in graph.layers))
-    # Weights pass through the chief one at a time, as messages, an array and a write buffer.
+    # Weights pass through the chief one at a time, as an array and a copy of it, in messages of a limited size.
     largest = max(layer.weight_bytes for layer in graph.layers)
     return {
-        "chief": traced + graph.data_memory_bytes + largest + 3 * min(largest, _MOST_MESSAGE_BYTES),
+        "chief": traced + graph.data_memory_bytes + 2 * largest + 3 * min(largest, _MOST_MESSAGE_BYTES),
         "worker": traced + graph.data_memory_bytes + scratch,
         "ps": PROCESS_BYTES,
     }

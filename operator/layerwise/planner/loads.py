@@ -52,6 +52,7 @@ WORK = slice(0, 16)
 
 # A gradient is alive twice over while it is summed across micro-batches or workers.
 _GRADIENT_COPIES = 2
+_TILED_INPUT_COPIES, _TILED_KERNEL_COPIES = 3, 5
 
 
 def layer_work(graph: LayerGraph) -> Floats:
@@ -78,7 +79,8 @@ def _work(layer: Layer, graph: LayerGraph) -> list[float]:
 
 def _kept_bytes(layer: Layer) -> float:
     """A plain layer's few operations reuse one buffer. One of many, such as attention, keeps about half of theirs."""
-    return 1.5 * layer.output_bytes + 0.5 * max(0, layer.activation_bytes - 4 * layer.output_bytes)
+    tiles = _TILED_INPUT_COPIES * layer.input_bytes * layer.tiled
+    return 1.5 * layer.output_bytes + 0.5 * max(0, layer.activation_bytes - 4 * layer.output_bytes) + tiles
 
 
 @dataclass(frozen=True)
@@ -170,6 +172,8 @@ class Model:
         pulling[:, HELD] = (pulled + dense) * _GRADIENT_COPIES
         serving[:, ROWS_OUT], serving[:, CUTS] = looked_up, 2 * (looked_up > 0)
         serving[:, HELD] = hosting[:, HELD] = state + dense * _GRADIENT_COPIES
+        for computing in (all_reduce, pulling, hosting):
+            computing[:, HELD] += _TILED_KERNEL_COPIES * weights * [layer.tiled for layer in self.graph.layers]
         serving[:, PULLED], serving[:, FIRST_PULLED] = pulled, pulled * earliness
         serving[:, MESSAGES] = 2 * (pulled > 0) + 2 * (trainable > 0)
         return loads

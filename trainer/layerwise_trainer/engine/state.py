@@ -1,6 +1,5 @@
 """Weights and optimizer state, on the tasks that hold them."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -46,7 +45,10 @@ class State:
         self.shards = {member: _shard(workload, member, own) for member, own in held.items()}
 
         def copy(source: Member, target: Member) -> None:
-            own = {p: _like(weights[p], weight.value, target) for p, weight in self.shards[source].weights.items()}
+            own = {
+                p: _like(weights[p], weight.value.read_value(), target)
+                for p, weight in self.shards[source].weights.items()
+            }
             self.shards[target] = _shard(workload, target, own)
 
         self._spread(copy)
@@ -92,8 +94,7 @@ class State:
         stored = self.stored()
         for position, weight in enumerate(self._workload.model.weights):
             own = stored[weight_key(position)]
-            fits_a_message = math.prod(own.shape) * own.dtype.size < 2**31 - 2**20
-            weight._value = own.variables[0] if fits_a_message and not own.split else own
+            weight._value = own.variables[0] if own.fits_a_message else own
 
 
 def weight_key(position: int) -> str:

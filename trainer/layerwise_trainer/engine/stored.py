@@ -31,6 +31,10 @@ class Stored:
     def dtype(self) -> tf.DType:
         return self.variables[0].dtype
 
+    @property
+    def fits_a_message(self) -> bool:
+        return self.split is None and len(_chunks(self.shape, self.dtype.size)) < 2
+
     def assign(self, value: Array) -> None:
         devices = [variable.device for variable in self.variables]
         for variable, part in zip(self.variables, distribute(value, devices, self.split), strict=True):
@@ -42,7 +46,7 @@ class Stored:
         chunks = _chunks(self.shape, self.dtype.size)
         values = [_read(variable) for variable in (self.variables if self.split else self.variables[:1])]
         if self.split is None:
-            yield from (_fetch(values[0], chunk) for chunk in chunks) if len(chunks) > 1 else [np.asarray(values[0])]
+            yield from [np.asarray(values[0])] if self.fits_a_message else (_fetch(values[0], c) for c in chunks)
             return
         for chunk in chunks:
             block = np.empty((len(chunk), self.shape[1]), self.dtype.as_numpy_dtype)
@@ -60,6 +64,9 @@ class Stored:
         for chunk, block in zip(chunks, self.stream(), strict=True):
             whole[chunk.start : chunk.stop] = block
         return whole
+
+    numpy = __array__
+    """With these two, Keras can save it in a variable's stead."""
 
 
 def distribute(value: Any, devices: Sequence[str], split: Split | None) -> Iterator[tf.Tensor]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 from pydantic_core import to_jsonable_python
 
 from layerwise.api.errors import DivergedError, InterruptedRunError
@@ -34,6 +35,7 @@ from layerwise_trainer.runtime import usable_cores
 from layerwise_trainer.workload import EpochEnd, Workload
 
 _POLL_SECONDS = 1.0
+_LARGE_ELEMENTS = 1 << 22
 
 
 class Training:
@@ -81,7 +83,12 @@ class Training:
         weight, assigned = self._workload.model.weights[position], self._workload.assigned
         if checkpoint:
             return checkpoint.array(weight_key(position), weight.dtype)
-        return weight.value if id(weight) not in assigned else assigned[id(weight)]  # noqa: SIM401  # both are costly
+        if id(weight) in assigned:
+            return assigned[id(weight)]
+        if math.prod(weight.shape) >= _LARGE_ELEMENTS and type(weight._initializer).__module__.startswith("keras."):
+            # In a graph, the initializer's operations reuse one buffer. Run one by one, they take three.
+            return tf.function(lambda: weight.value, autograph=False)()
+        return weight.value
 
     @property
     def _position(self) -> Position:

@@ -13,6 +13,7 @@ from layerwise.api.graph import Edge, Layer, LayerGraph
 from layerwise_trainer.inspection.costs import Cost, cost_of, size_bytes
 from layerwise_trainer.inspection.forward import Forward, new_graph, placeholder, trace_forward, upstream
 from layerwise_trainer.inspection.units import Unit, find_units, read_mark
+from layerwise_trainer.kernels.convolution import is_plain, tiled
 from layerwise_trainer.kernels.substitution import Use, faster_kernels
 from layerwise_trainer.workload import Rows, Workload
 
@@ -34,6 +35,7 @@ class _Flow(NamedTuple):
 
 def inspect_workload(workload: Workload) -> LayerGraph:
     model, units = workload.model, find_units(workload.model)
+    by_name = {unit.name: unit.layer for unit in units}
     # A real example gives lengths to the axes that the signature leaves open.
     example = next(iter(workload.train.read([Rows(0, 0, 1)])))
     # Only the kernels that every device has, since the devices are yet to be chosen.
@@ -46,6 +48,9 @@ def inspect_workload(workload: Workload) -> LayerGraph:
         )
         forward = trace_forward(model, units, inputs, tf.constant(0), training=True)
     layers = _Analysis(model, units, forward, tf.nest.flatten(inputs), graph).layers(_updates_by_element(workload))
+    for layer in layers if workload.fast_kernels else ():
+        own, shape = by_name[layer.name], (None, *layer.output_shape)
+        layer.tiled = is_plain(own) and len(shape) == 4 and tiled(own, shape, workload.batch_size) is not None
     if not any(layer.trainable_bytes for layer in layers):
         raise InputError("spec.model: the model has no trainable weights")
     return LayerGraph(
