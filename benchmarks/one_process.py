@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from benchmarks.jobs import manifest
 from layerwise.api.job import TrainingJob
 from layerwise.api.report import Report
 from layerwise.planner import make_plan
@@ -29,8 +30,7 @@ def train(model: dict[str, Any], data: dict[str, Any], **training: Any) -> Repor
         "workers": {"replicas": 1},
         "parameterServers": {"replicas": 0},
     }
-    manifest = {"apiVersion": "layerwise.dev/v1alpha1", "kind": "TrainingJob", "metadata": {"name": "a"}, "spec": spec}
-    job = TrainingJob.parse(manifest, "the benchmark")
+    job = TrainingJob.parse(manifest(spec), "the benchmark")
     workload, progress = load_workload(job, Path.cwd()), Progress(lambda report: None)
     plan = make_plan(job, inspect_workload(workload), [local_node()])
     lead(job, lambda: workload, plan, LocalCluster(plan, workload), None, progress)

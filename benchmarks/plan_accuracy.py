@@ -61,8 +61,9 @@ def measure(case: str, log: Path) -> None:
         for name, placement in placements(graph).items():
             plan = make_plan(setting.job(**placement), graph, setting.nodes())
             with running(setting, plan, Path(folder)) as run:
-                seconds, report = time_steps(run.reports)
-                record = {"case": case, "placement": name, "seconds": seconds, "peakMemory": run.peak_memory()}
+                seconds, report = time_steps(run)
+                peaks = {f"{role} {index}": peak for (role, index), peak in run.peak_memory().items()}
+                record = {"case": case, "placement": name, "seconds": seconds, "peakMemory": peaks}
             record |= {"graph": graph.model_dump(), "plan": plan.model_dump(), "report": report.model_dump()}
             with log.open("a") as file:
                 print(json.dumps(record), file=file)

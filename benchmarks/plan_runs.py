@@ -4,20 +4,17 @@ Each task has its own network namespace and its own CPU quota. The quotas add up
 tasks do not take time from one another on a two-core machine.
 """
 
-import json
-import re
-import subprocess
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.testbed import ROOT, Testbed, node_object, tasks
+from benchmarks.jobs import inspect, manifest
+from benchmarks.testbed import LayerwiseJob, Testbed, layerwise_job, node_object
 from layerwise.api.graph import LayerGraph
 from layerwise.api.job import TrainingJob
 from layerwise.api.plan import Plan
-from layerwise.api.report import REPORT_TAG, Report
+from layerwise.api.report import Report
 from layerwise.planner.nodes import Node, local_labels, read_node
 
 HOSTS = {"worker-0": [0], "worker-1": [1], "server": [0, 1]}
@@ -42,8 +39,7 @@ class Setting(NamedTuple):
         spec = {"model": self.model, "data": {"format": "synthetic", "examples": 10**7}, "training": training}
         spec |= {"workers": on("worker", 2), "parameterServers": on("server", 1), "chief": on("chief", 1)}
         spec |= {"placement": placement, "output": {"discard": True}}
-        header = {"apiVersion": "layerwise.dev/v1alpha1", "kind": "TrainingJob", "metadata": {"name": "benchmark"}}
-        return TrainingJob.parse(header | {"spec": spec}, "benchmark")
+        return TrainingJob.parse(manifest(spec), "benchmark")
 
     def nodes(self) -> list[Node]:
         """With the labels that Node Feature Discovery would give, and none fitted to this machine."""
@@ -57,46 +53,24 @@ class Setting(NamedTuple):
         return path
 
     def inspect(self, folder: Path) -> LayerGraph:
-        command = [sys.executable, "-m", "layerwise", "inspect", self.write(folder), "-o", "json"]
-        return LayerGraph.parse(subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout, "inspect")
-
-
-class Running(NamedTuple):
-    reports: Iterator[Report]
-    peak_memory: Callable[[], dict[str, int]]
+        return inspect(self.write(folder))
 
 
 @contextmanager
-def running(setting: Setting, plan: Plan, folder: Path) -> Iterator[Running]:
-    """Trains until the block ends, and gives the reports once the steps have settled."""
-    (folder / "plan.json").write_text(plan.model_dump_json())
+def running(setting: Setting, plan: Plan, folder: Path) -> Iterator[LayerwiseJob]:
+    """Trains until the block ends."""
     with Testbed() as bed:
         quotas = dict(zip(HOSTS, setting.quotas, strict=True))
         by_node = {name: bed.add_host(cores, setting.link_mbps, quotas[name]) for name, cores in HOSTS.items()}
         by_node["chief"] = bed.add_host([0, 1], setting.link_mbps)
         hosts = {(task.role, task.index): by_node[task.node] for task in plan.tasks}
-        words = "-m", "layerwise", "task", setting.write(folder), "--plan", folder / "plan.json"
-        with tasks(hosts, "env", "TF_NUM_INTRAOP_THREADS=1", sys.executable, *words) as started:
-
-            def reports() -> Iterator[Report]:
-                for line in started["chief", 0].stdout or ():
-                    if line.startswith(REPORT_TAG):
-                        report = Report.model_validate(json.loads(line.removeprefix(REPORT_TAG)))
-                        if report.steps >= _SETTLED_STEP:
-                            yield report
-                raise RuntimeError("the job ended early")
-
-            def peak_memory() -> dict[str, int]:
-                texts = {name: Path(f"/proc/{process.pid}/status").read_text() for name, process in started.items()}
-                return {
-                    f"{r} {n}": 1024 * int(re.findall(r"VmHWM:\s*(\d+)", text)[0]) for (r, n), text in texts.items()
-                }
-
-            yield Running(reports(), peak_memory)
+        launcher = "env", "TF_NUM_INTRAOP_THREADS=1"
+        with layerwise_job(setting.write(folder), plan, hosts, launcher=launcher) as job:
+            yield job
 
 
-def time_steps(reports: Iterator[Report]) -> tuple[float, Report]:
-    """The mean step time over the next few seconds, and the last report."""
-    first = next(reports)
-    last = next(report for report in reports if report.time - first.time >= _MEASURED_SECONDS)
+def time_steps(job: LayerwiseJob) -> tuple[float, Report]:
+    """The mean step time over a few seconds once the steps have settled, and the last report."""
+    first = job.wait_for(lambda report: report.steps >= _SETTLED_STEP)
+    last = job.wait_for(lambda report: report.time - first.time >= _MEASURED_SECONDS)
     return (last.time - first.time) / (last.steps - first.steps), last

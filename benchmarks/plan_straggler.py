@@ -23,15 +23,14 @@ def main() -> None:
         graph = labelled.inspect(folder)
         first = make_plan(job, graph, nodes)
         with running(actual, first, folder) as run:
-            before, _ = time_steps(run.reports)
+            before, _ = time_steps(run)
             give_up = time.monotonic() + _PATIENCE_SECONDS
-            for report in run.reports:
-                if second := better_plan(job, graph, nodes, Profile(report, first)):
-                    break
+            while not (second := better_plan(job, graph, nodes, Profile(report := run.report, first))):
+                run.wait_for(lambda later, seen=report: later is not seen)
                 if time.monotonic() > give_up:
                     raise SystemExit("error: the job did not find a better plan")
         with running(actual, second, folder) as run:
-            after, _ = time_steps(run.reports)
+            after, _ = time_steps(run)
     print(f"Found at step {report.steps}: { {name: node.slowness for name, node in second.measured_nodes.items()} }")
     for plan, seconds in ((first, before), (second, after)):
         shares = {task.node: task.batch_share for task in plan.tasks_of("worker")}

@@ -5,21 +5,22 @@ The namespaces have no name and no route out, and vanish with the processes that
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from benchmarks.jobs import ROOT
 from layerwise.api.base import PORT
 from layerwise.api.plan import Plan
 from layerwise.api.report import REPORT_TAG, Report
 
-ROOT = Path(__file__).parent.parent
 TaskName = tuple[str, int]
 
 
@@ -112,18 +113,42 @@ def tasks(hosts: Mapping[TaskName, Host], *words: object) -> Iterator[dict[TaskN
             raise
 
 
-def run_layerwise(manifest: Path, plan: Plan, hosts: Mapping[TaskName, Host], output: Path | None = None) -> Report:
-    """Train with `layerwise task` on each host, as pods would, and return the last report."""
+@dataclass
+class LayerwiseJob:
+    processes: Mapping[TaskName, subprocess.Popen[str]]
+    report: Report = field(default_factory=Report)
+    """The last that was read."""
+
+    @property
+    def chief(self) -> subprocess.Popen[str]:
+        return self.processes["chief", 0]
+
+    def wait_for(self, condition: Callable[[Report], object]) -> Report:
+        """The first report, from the last one on, that meets the condition."""
+        while not condition(self.report):
+            if self.report.failure or not (line := self.chief.stdout.readline()):
+                raise RuntimeError(f"the job ended early: {self.report.failure}")
+            if line.startswith(REPORT_TAG):
+                self.report = Report.parse(line.removeprefix(REPORT_TAG), "the chief's report")
+        return self.report
+
+    def peak_memory(self) -> dict[TaskName, int]:
+        """Resident bytes, with the shared libraries counted in each task."""
+        texts = {name: Path(f"/proc/{process.pid}/status").read_text() for name, process in self.processes.items()}
+        return {name: 1024 * int(re.findall(r"VmHWM:\s*(\d+)", text)[0]) for name, text in texts.items()}
+
+
+@contextmanager
+def layerwise_job(
+    manifest: Path, plan: Plan, hosts: Mapping[TaskName, Host], *options: object, launcher: Sequence[str] = ()
+) -> Iterator[LayerwiseJob]:
+    """`layerwise task` on each host, as pods would run it."""
     with tempfile.NamedTemporaryFile("w", suffix=".json") as plan_file:
         plan_file.write(plan.model_dump_json())
         plan_file.flush()
-        options = ["--plan", plan_file.name, *(["--output", output] if output else [])]
-        with tasks(hosts, sys.executable, "-m", "layerwise", "task", manifest, *options) as started:
-            lines = [line for line in started["chief", 0].stdout or () if line.startswith(REPORT_TAG)]
-            report = Report.parse(lines[-1].removeprefix(REPORT_TAG), "the chief's report")
-            if report.phase != "Succeeded":
-                raise RuntimeError(f"the job failed: {report.failure}")
-            return report
+        words = *launcher, sys.executable, "-m", "layerwise", "task", manifest, "--plan", plan_file.name, *options
+        with tasks(hosts, *words) as started:
+            yield LayerwiseJob(started)
 
 
 def node_object(name: str, cores: float, link_mbps: float, labels: Mapping[str, str] | None = None) -> dict[str, Any]:

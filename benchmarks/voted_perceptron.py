@@ -1,6 +1,6 @@
 """32 nets of 784-32-10 at batch 128: Layerwise beside loops over scikit-learn and over Keras models.
 
-    python benchmarks/voted_perceptron.py MNIST_FOLDER
+    python -m benchmarks.voted_perceptron MNIST_FOLDER
 
 All train with Adam in float32 on all cores. To predict, each reads 60,000 rows from one .npy file and averages the
 nets' probabilities. Imports, model loading and tracing are left out. The rounds alternate, and the figures are medians.
@@ -17,6 +17,7 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
+from benchmarks.jobs import write_manifest
 from layerwise_trainer.runtime import load_tensorflow
 
 load_tensorflow()
@@ -49,9 +50,8 @@ def with_layerwise(nets, data, rows, labels):
         "data": {"format": "idx", "path": str(data.resolve())},
         "training": {"batchSize": BATCH, "epochs": EPOCHS},
     }
-    job = {"apiVersion": "layerwise.dev/v1alpha1", "kind": "TrainingJob", "metadata": {"name": "voted"}, "spec": spec}
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "job.json").write_text(json.dumps(job))
+        write_manifest(spec, Path(folder, "job.json"))
         command = [sys.executable, "-m", "layerwise", "run", f"{folder}/job.json", "--output", folder, "-o", "json"]
         result = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
         saved = load_saved(folder)

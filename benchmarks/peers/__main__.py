@@ -1,112 +1,85 @@
-"""Train one network with each contender in turn, on the same cores and links, and compare the medians.
+"""Train networks with each contender in turn, on the same cores and links, and compare the medians.
 
-Each worker is pinned to a core of its own. The server and the chief get no further cores: they share the workers'.
+Without --work it runs the whole grid. Needs root, iproute2 and 24 GiB.
 """
 
 import argparse
 import json
-import math
-import os
-import statistics
-import subprocess
+import re
 import sys
-import tempfile
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.peers.settings import LEARNING_RATE, RESULT_TAG, WORKS, Trial
-from benchmarks.testbed import ROOT, Host, TaskName, Testbed, node_object, run_layerwise, tasks
-from layerwise.api.graph import LayerGraph
-from layerwise.api.manifest import read_job
-from layerwise.api.plan import Plan
-from layerwise.planner import make_plan
-from layerwise.planner.nodes import local_labels, read_node
+from benchmarks.peers.contenders import CONTENDERS, PEERS, Measure
+from benchmarks.peers.publishing import Rates, chart, table
+from benchmarks.peers.settings import WORKS, Trial
 
-Hosts = dict[TaskName, Host]
-
-
-def write_manifest(trial: Trial, folder: Path, steps: int) -> Path:
-    optimizer = {"name": "sgd", "learningRate": LEARNING_RATE, "momentum": trial.momentum}
-    spec = {
-        "model": {"factory": "benchmarks.peers.works:build", "args": {"work": trial.work}},
-        "data": {"format": "synthetic", "examples": trial.batch_size * steps},
-        "training": {"batchSize": trial.batch_size, "steps": steps, "optimizer": optimizer},
-        "workers": {"replicas": trial.workers},
-        "parameterServers": {"replicas": 1},
-        "output": {"discard": True},
-    }
-    manifest = {
-        "apiVersion": "layerwise.dev/v1alpha1",
-        "kind": "TrainingJob",
-        "metadata": {"name": "peers"},
-        "spec": spec,
-    }
-    (folder / "job.json").write_text(json.dumps(manifest))
-    return folder / "job.json"
+_USUAL = ("parameter-server", "layerwise", "mirrored", "ddp")
+GRID: dict[Trial, Sequence[str]] = {
+    Trial("alexnet", 64): (*_USUAL, "no-communication", "stock-kernels"),
+    Trial("alexnet", 64, 10_000): (*_USUAL, "stock-kernels"),
+    Trial("recommender", 4096): _USUAL,
+    Trial("transformer", 64): _USUAL,
+    Trial("resnet50", 16): _USUAL,
+    Trial("mobilenetv2", 32): _USUAL,
+    **{Trial("vgg16", batch): _USUAL for batch in (4, 16)},
+    **{Trial("alexnet", batch, link): _USUAL for batch in (128, 256) for link in (1000, 10_000)},
+    Trial("alexnet", 64, halved=True): _USUAL[1:],
+}
+_ROOM_BYTES = 8 << 30
+_SLOW_STEP_SECONDS = 7
 
 
-def plan_automatically(trial: Trial, link_mbps: float, folder: Path) -> Plan:
-    manifest = write_manifest(trial, folder, 100)
-    command = [sys.executable, "-m", "layerwise", "inspect", str(manifest), "-o", "json"]
-    graph = LayerGraph.parse(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(ROOT)}), "inspect")
-    # One node more than the workers and the server need, for the chief, as in the other strategy that has one.
-    nodes = [read_node(node_object(f"host-{n}", 1, link_mbps, local_labels())) for n in range(trial.workers + 2)]
-    return make_plan(read_job(manifest), graph, nodes)
+def compare(trial: Trial, names: Sequence[str], rounds: int, seconds: float) -> Rates:
+    """A contender's tasks stay up between its turns while there is room for the next one's."""
+    rates: Rates = {name: [] for name in names}
+    with ExitStack() as everything:
+        stacks = {name: everything.enter_context(ExitStack()) for name in names}
+        running: dict[str, Measure] = {}
+        waiting = list(names) * rounds
+        while waiting:
+            name = waiting.pop(0)
+            if name not in running:
+                running[name] = stacks[name].enter_context(CONTENDERS[name](trial))
+            rates[name].append(running[name](seconds))
+            print(f"{trial}: {name} {rates[name][-1]:.1f} examples/s", file=sys.stderr, flush=True)
+            if name in PEERS and trial.batch_size / rates[name][-1] > _SLOW_STEP_SECONDS:
+                waiting = [other for other in waiting if other != name]  # it waits for the link, which is steady
+            if name not in waiting or (set(waiting) - set(running) and _available_bytes() < _ROOM_BYTES):
+                stacks[name].close()
+                del running[name]
+    return rates
 
 
-def layerwise(trial: Trial, plan: Plan, folder: Path, hosts: Hosts) -> float:
-    steps = 2 + max(4, math.ceil(trial.seconds / plan.predicted.step_seconds))
-    return run_layerwise(write_manifest(trial, folder, steps), plan, hosts).examples_per_second or 0
-
-
-def peer(trial: Trial, roles: tuple[str, ...], module: str, variant: str, hosts: Hosts) -> float:
-    own = {name: host for name, host in hosts.items() if name[0] in roles}
-    with tasks(own, sys.executable, "-m", f"benchmarks.peers.{module}", json.dumps(trial), variant) as started:
-        for line in started[roles[0], 0].stdout or ():
-            if line.startswith(RESULT_TAG):
-                return float(line.removeprefix(RESULT_TAG))
-        raise RuntimeError(f"{module} {variant} ended without a result")
+def _available_bytes() -> int:
+    return 1024 * int(re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[0])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
-    parser.add_argument("--work", choices=WORKS, default="alexnet")
+    parser.add_argument("--work", choices=WORKS)
     parser.add_argument("--batch", type=int, default=64, help="the global batch size")
-    parser.add_argument("--link-mbps", type=float, default=1000)
+    parser.add_argument("--link-mbps", type=int, default=1000)
+    parser.add_argument("--halved", action="store_true", help="16-bit transfers")
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=_USUAL)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=6, help="how long each run is measured for")
-    parser.add_argument("--only", nargs="+", metavar="NAME", help="layerwise, parameter-server, mirrored or ddp")
+    parser.add_argument("--seconds", type=float, default=4, help="how long each turn is measured for")
+    parser.add_argument("--record", type=Path, help="a file of results; what it already has is not run again")
+    parser.add_argument("--chart", type=Path, help="where to write an SVG")
     options = parser.parse_args()
-    trial = Trial(options.work, options.batch, 2, options.seconds)
-    cores = sorted(os.sched_getaffinity(0))[: trial.workers]
-    with tempfile.TemporaryDirectory() as folder, Testbed() as bed:
-        plan = plan_automatically(trial, options.link_mbps, Path(folder))
-        moved = [f"{layer.name} {layer.mode}" for layer in plan.layers if layer.mode != "AllReduce"]
-        print(
-            f"Auto: {plan.micro_batches} micro-batch(es); {', '.join(moved[:12]) or 'every layer AllReduce'}",
-            flush=True,
-        )
-        hosts = {("worker", index): bed.add_host([core], options.link_mbps) for index, core in enumerate(cores)}
-        hosts |= {(role, 0): bed.add_host(cores, options.link_mbps) for role in ("ps", "chief")}
-        contenders: dict[str, Callable[[Hosts], float]] = {
-            "layerwise": partial(layerwise, trial, plan, Path(folder)),
-            "parameter-server": partial(peer, trial, ("chief", "worker", "ps"), "tensorflow_peers", "parameter-server"),
-            "mirrored": partial(peer, trial, ("worker",), "tensorflow_peers", "mirrored"),
-            "ddp": partial(peer, trial, ("worker",), "torch_peer", ""),
-        }
-        rates: dict[str, list[float]] = {name: [] for name in options.only or contenders}
-        for number in range(options.rounds):
-            for name, found in rates.items():
-                found.append(contenders[name](hosts))
-                print(f"round {number + 1}: {name} {found[-1]:.1f} examples/s", flush=True)
-    medians = {name: statistics.median(found) for name, found in rates.items()}
-    print(f"\n{options.work}, global batch {options.batch}, {options.link_mbps:g} Mbit/s. Examples/s: median (range)")
-    for name, found in rates.items():
-        print(f"  {name:18}{medians[name]:10.1f} ({min(found):.1f} to {max(found):.1f})")
-    ours = medians.pop("layerwise", None)
-    if ours and medians:
-        print(f"Layerwise is {ours / max(medians.values()):.2f}x the fastest peer.")
+    one = Trial(options.work, options.batch, options.link_mbps, options.halved)
+    lines = options.record.read_text().splitlines() if options.record and options.record.exists() else []
+    recorded = {Trial(*trial): rates for trial, rates in map(json.loads, lines)}
+    results = {}
+    for trial, names in ({one: options.only} if options.work else GRID).items():
+        results[trial] = recorded.get(trial) or compare(trial, names, options.rounds, options.seconds)
+        if options.record and trial not in recorded:
+            with options.record.open("a") as file:
+                print(json.dumps([trial, results[trial]]), file=file)
+    print(table(results))
+    if options.chart:
+        options.chart.write_text(chart(results))
 
 
 if __name__ == "__main__":

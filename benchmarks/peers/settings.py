@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 CLASSES = 1000
+VOCABULARY, TOKENS, WIDTH = 8000, 64, 256
+USERS, ITEMS, FACTORS = 4_000_000, 100_000, 64
 WORKS = ("alexnet", "vgg16", "resnet50", "mobilenetv2", "transformer", "recommender")
 LEARNING_RATE = 1e-4
 RESULT_TAG = "examples/s "
@@ -15,9 +17,10 @@ RESULT_TAG = "examples/s "
 class Trial(NamedTuple):
     work: str
     batch_size: int
-    workers: int
-    seconds: float
-    """How long to measure for, after the warm-up."""
+    link_mbps: int = 1000
+    halved: bool = False
+    """Whether tensors travel in 16 bits."""
+    workers: int = 2
 
     @property
     def momentum(self) -> float:
@@ -32,11 +35,20 @@ class Trial(NamedTuple):
 def measure(
     trial: Trial, run_steps: Callable[[int], object], agree: Callable[[int], int] = lambda count: count
 ) -> None:
-    """Two warm-up steps, as Layerwise has, then at least two timed ones. `agree` gives all workers the same count."""
-    run_steps(1)
-    started = time.perf_counter()
-    run_steps(1)
-    steps = agree(max(2, round(trial.seconds / (time.perf_counter() - started))))
-    started = time.perf_counter()
-    run_steps(steps)
-    print(f"{RESULT_TAG}{steps * trial.batch_size / (time.perf_counter() - started)}", flush=True)
+    """Warm up, then time whole steps for as many seconds as each line of input says.
+
+    `agree` gives all workers the same count of steps.
+    """
+
+    def step_seconds(steps: int) -> float:
+        started = time.perf_counter()
+        run_steps(steps)
+        return (time.perf_counter() - started) / steps
+
+    step_seconds(1)
+    last = step_seconds(1)
+    if extra := agree(int(1 / last)):
+        last = step_seconds(extra)
+    for line in sys.stdin:
+        last = step_seconds(agree(max(1, round(float(line) / last))))
+        print(f"{RESULT_TAG}{trial.batch_size / last}", flush=True)

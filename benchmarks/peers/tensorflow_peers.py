@@ -22,6 +22,10 @@ class Learner:
 
     def __init__(self, trial: Trial) -> None:
         self._trial, self.model = trial, build(trial.work)
+        for layer in self.model.layers:
+            if isinstance(layer, keras.layers.Embedding):
+                # Keras reads the whole table to take rows of it, which on a server means sending all of it.
+                vars(layer)["call"] = lambda ids, table=layer.embeddings.value: tf.gather(table, ids)
         self.weights = [weight.value for weight in self.model.trainable_weights]
         self._momenta = []
         for weight in self.weights:
@@ -64,7 +68,13 @@ def mirrored(trial: Trial) -> None:
 
     def replica(inputs: Any, labels: tf.Tensor) -> None:
         context = tf.distribute.get_replica_context()
-        context.merge_call(learner.apply, (context.all_reduce("SUM", learner.gradients(inputs, labels)),))
+        gradients = learner.gradients(inputs, labels)
+        if trial.halved:
+            halves = context.all_reduce("SUM", [tf.cast(gradient, tf.float16) for gradient in gradients])
+            sums = [tf.cast(half, tf.float32) for half in halves]
+        else:
+            sums = context.all_reduce("SUM", gradients)
+        context.merge_call(learner.apply, (sums,))
 
     @tf.function
     def step() -> None:
@@ -106,4 +116,3 @@ def parameter_server(trial: Trial) -> None:
 
 if __name__ == "__main__":
     {"mirrored": mirrored, "parameter-server": parameter_server}[sys.argv[2]](Trial.from_arguments())
-    sys.stdin.read()  # the other tasks may still need this one

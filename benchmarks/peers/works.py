@@ -1,4 +1,4 @@
-"""The networks of the benchmark, as plain Keras. All train with SGD and momentum on random examples."""
+"""The networks of the benchmark, as plain Keras."""
 
 from typing import Any
 
@@ -6,10 +6,7 @@ import keras
 import numpy as np
 from keras import layers
 
-from benchmarks.peers.settings import CLASSES
-
-_VOCABULARY, _TOKENS, _WIDTH = 8000, 64, 256
-_USERS, _ITEMS, _FACTORS = 4_000_000, 100_000, 64
+from benchmarks.peers.settings import CLASSES, FACTORS, ITEMS, TOKENS, USERS, VOCABULARY, WIDTH
 
 
 def build(work: str) -> keras.Model:
@@ -26,18 +23,18 @@ def build(work: str) -> keras.Model:
 
 
 def _transformer() -> keras.Model:
-    tokens = keras.Input((_TOKENS,), dtype="int32")
-    x = layers.Embedding(_VOCABULARY, _WIDTH)(tokens)
+    tokens = keras.Input((TOKENS,), dtype="int32")
+    x = layers.Embedding(VOCABULARY, WIDTH)(tokens)
     for _ in range(4):
-        x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, _WIDTH // 4)(x, x))
-        x = layers.LayerNormalization()(x + layers.Dense(_WIDTH)(layers.Dense(4 * _WIDTH, activation="relu")(x)))
+        x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, WIDTH // 4)(x, x))
+        x = layers.LayerNormalization()(x + layers.Dense(WIDTH)(layers.Dense(4 * WIDTH, activation="relu")(x)))
     return keras.Model(tokens, layers.Dense(CLASSES, activation="softmax")(layers.GlobalAveragePooling1D()(x)))
 
 
 def _recommender() -> keras.Model:
     """Its table of users is 1 GB."""
     ids = [keras.Input((), dtype="int32", name=name) for name in ("user", "item")]
-    vectors = [layers.Embedding(rows, _FACTORS)(each) for rows, each in zip((_USERS, _ITEMS), ids, strict=True)]
+    vectors = [layers.Embedding(rows, FACTORS)(each) for rows, each in zip((USERS, ITEMS), ids, strict=True)]
     hidden = layers.Dense(256, activation="relu")(layers.Concatenate()(vectors))
     return keras.Model(ids, layers.Dense(CLASSES, activation="softmax")(hidden))
 
@@ -45,7 +42,9 @@ def _recommender() -> keras.Model:
 def random_batch(model: keras.Model, rows: int) -> tuple[Any, Any]:
     random = np.random.default_rng(0)
     inputs = [
-        random.integers(_VOCABULARY, size=(rows, *port.shape[1:]), dtype="int32")
+        random.integers(
+            {"user": USERS, "item": ITEMS}.get(port.name, VOCABULARY), size=(rows, *port.shape[1:]), dtype="int32"
+        )
         if "int" in port.dtype
         else random.random((rows, *port.shape[1:]), "float32")
         for port in model.inputs

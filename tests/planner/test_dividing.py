@@ -26,7 +26,7 @@ def test_a_table_too_large_for_any_node_is_split_among_enough_servers():
     plan = make_plan(asked, recommender(80_000_000), cluster)
     servers = plan.tasks_of("ps")
     assert (plan.layers[0].mode, plan.layers[0].split_among) == ("Hosted", [task.index for task in servers])
-    assert 80_000_000 * 256 < sum(task.memory_bytes for task in servers)
+    assert sum(task.memory_bytes for task in servers) > 80_000_000 * 256
     assert predict(asked, recommender(80_000_000), cluster, plan, None) == pytest.approx(plan.predicted.step_seconds)
     with pytest.raises(NoFitError, match=r"table alone takes .* cannot be split"):
         make_plan(asked, recommender(80_000_000, splittable=False), cluster)

@@ -1,6 +1,7 @@
 """How fast training goes, and so how many steps to ask for at once."""
 
 from collections import deque
+from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,4 +50,7 @@ class Pace:
         return np.sum([call.input_wait_seconds for call in self._recent], 0) / sum(c.steps for c in self._recent)  # type: ignore[no-any-return]
 
     def steps_per_call(self, most_seconds: float) -> int:
-        return max(1, int(min(_CALL_SECONDS, most_seconds) / self.step_seconds)) if self.is_warm else 1
+        if not self.is_warm:
+            return 1
+        usual = median(call.seconds / call.steps for call in self._recent)  # one stall must not shorten the calls
+        return max(1, int(min(_CALL_SECONDS, most_seconds) / usual))
