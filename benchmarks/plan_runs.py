@@ -36,6 +36,7 @@ class Setting(NamedTuple):
 
         training = {"batchSize": self.batch, "steps": 10**6, "optimizer": {"name": "sgd", "momentum": 0.9}}
         training["optimizer"] |= {"learningRate": 1e-4}
+        training["kernels"] = "Stock"
         spec = {"model": self.model, "data": {"format": "synthetic", "examples": 10**7}, "training": training}
         spec |= {"workers": on("worker", 2), "parameterServers": on("server", 1), "chief": on("chief", 1)}
         spec |= {"placement": placement, "output": {"discard": True}}

@@ -1,9 +1,10 @@
-"""How long planning takes: `python benchmarks/plan_speed.py`. Needs no TensorFlow and no cluster."""
+"""How long planning takes: `python -m benchmarks.plan_speed`. Needs no TensorFlow and no cluster."""
 
 import random
 import statistics
 import time
 
+from benchmarks.jobs import manifest
 from layerwise.api.graph import Edge, Layer, LayerGraph
 from layerwise.api.job import TrainingJob
 from layerwise.planner import make_plan
@@ -65,8 +66,7 @@ def network(count: int) -> LayerGraph:
 def job(workers: int | None, servers: int | None) -> TrainingJob:
     spec = {"model": {"factory": "any:model"}, "data": {"format": "synthetic"}, "training": {"batchSize": 1024}}
     spec |= {"workers": {"replicas": workers}, "parameterServers": {"replicas": servers}}
-    header = {"apiVersion": "layerwise.dev/v1alpha1", "kind": "TrainingJob", "metadata": {"name": "speed"}}
-    return TrainingJob.parse(header | {"spec": spec}, "benchmark")
+    return TrainingJob.parse(manifest(spec), "benchmark")
 
 
 def main() -> None:

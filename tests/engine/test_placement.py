@@ -2,11 +2,13 @@
 
 import re
 
+import keras
 import pytest
 
 from layerwise.api.report import Report
 from tests.engine.jobs import assert_same_weights, fit_in_keras, graph_of, job_of, plan_of, saved_weights
 from tests.engine.tasks import real_tasks
+from tests.ensemble import nets
 
 MIXED = ["AllReduce", ("ParameterServer", 1), ("Hosted", 0), ("Hosted", 1), ("ParameterServer", 0)]
 DENSE_HOSTED = {"conv1": ("ParameterServer", 1), "fc1": ("Hosted", 0), "fc2": ("Hosted", 1), "fc3": ("Hosted", 1)}
@@ -58,6 +60,16 @@ def test_users_models_give_the_weights_of_one_process(train, tmp_path, kind, mod
     job = job_of(kind)
     plan = plan_of(job, modes, servers=2, micro_batches=2)
     assert_matches_keras(job, train(job, plan, tmp_path)["report"], tmp_path)
+
+
+def test_a_voted_perceptrons_step_is_that_of_separate_nets(train, tmp_path):
+    first = nets.random_nets(3, (6, 5, 4))
+    (tmp_path / "first.npz").write_bytes(first.to_bytes())
+    sgd = {"batchSize": nets.ROWS, "optimizer": {"name": "sgd", "learningRate": 0.5}}
+    job = nets.job(tmp_path, {"nets": 3, "hidden": [5]}, {"initFrom": [str(tmp_path / "first.npz")]}, training=sgd)
+    train(job, plan_of(job, ["Hosted", "AllReduce", "ParameterServer"], shares=(31, 17), micro_batches=2), tmp_path)
+    expected = [nets.sgd_step(net, *nets.examples(), 0.5) for net in nets.separately(first.arrays, 3)]
+    assert_same_weights(*map(keras.tree.flatten, (nets.separately(saved_weights(tmp_path), 3), expected)))
 
 
 def test_a_checkpoint_resumes_under_another_placement(train, tmp_path):

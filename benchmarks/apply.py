@@ -1,0 +1,44 @@
+"""From `kubectl apply` to the first step, on real kubelets.
+
+tests/pods/run -- .venv/bin/python -m benchmarks.apply
+"""
+
+import os
+import re
+import time
+from typing import Any
+
+from layerwise.api.report import REPORT_TAG, Report
+from tests.harness.cluster import Cluster
+from tests.pods.conftest import Release
+from tests.pods.jobs import Space
+
+_TEAM = {"workers": {"replicas": 2}, "parameterServers": {"replicas": 1}, "output": {"discard": True}}
+_JOBS = {
+    "cnn": {"model": {"name": "cnn"}, "data": {"name": "mnist-sample"}, "training": {"steps": 5}},
+    "alexnet": {
+        "model": {"name": "alexnet"},
+        "data": {"format": "synthetic"},
+        "training": {"batchSize": 16, "steps": 2},
+    },
+}
+
+
+def measure(space: Space, name: str, spec: dict[str, Any]) -> str:
+    began = time.time()
+    job = space.start(name, spec | _TEAM)
+    job.reaches("Succeeded")
+    reports = [Report.parse(line, "the log") for line in re.findall(f"^{REPORT_TAG}(.*)", job.log(), re.MULTILINE)]
+    first_step = next(report for report in reports if report.steps)
+    return f"{name}: the chief starts after {reports[0].time - began:.1f} s, first step {first_step.time - began:.1f} s"
+
+
+def main() -> None:
+    cluster = Cluster(os.environ["KUBECONFIG"])
+    Release(cluster).install()
+    for name, spec in _JOBS.items():
+        print(measure(Space(cluster), name, spec), flush=True)
+
+
+if __name__ == "__main__":
+    main()
