@@ -82,3 +82,11 @@ def test_a_plan_that_splits_another_kind_of_layer_is_refused():
     plan.layers[0].split_among = [0, 1]
     with pytest.raises(InputError, match="splits layer 'conv1', which is neither"):
         trained(job, plan)
+
+
+def test_a_layer_can_compute_with_a_large_weight_as_it_saves_it(tmp_path, monkeypatch):
+    job = job_of("adapted", steps=2)
+    train_here(job, plan_of(job, "Hosted"), tmp_path / "whole")
+    monkeypatch.setattr(stored, "_CHUNK_BYTES", 800)
+    train_here(job, plan_of(job, "Hosted"), tmp_path / "chunks")
+    assert_same_weights(*(saved_weights(tmp_path / name)[:2] for name in ("chunks", "whole")))

@@ -187,6 +187,20 @@ def every_kernel():
     return _classifier(keras.Sequential(stack)), _images(12)
 
 
+def residual():
+    """TensorFlow fuses each normalisation with what follows it."""
+    images = keras.Input((8, 8, 3))
+    x = layers.ReLU()(layers.BatchNormalization(momentum=0.5)(layers.Conv2D(16, 3, use_bias=False)(images)))
+    x = layers.ReLU()(x + layers.BatchNormalization()(layers.Conv2D(16, 1)(x)))
+    return _classifier(keras.Model(images, layers.Dense(4, name="fc")(layers.GlobalAveragePooling2D()(x)))), _images()
+
+
+def adapted():
+    """Keras adds the low-rank weights to the kernel as it saves them."""
+    stack = [keras.Input((8, 8, 3)), layers.Flatten(), layers.Dense(4, lora_rank=2, name="fc")]
+    return _classifier(keras.Sequential(stack)), _images()
+
+
 def model(kind, **args):
     return globals()[kind](**args)[0]
 

@@ -68,6 +68,7 @@ def test_an_empty_window_gives_exactly_zero():
         (lambda: GroupedConv2D(256, 5, groups=2), (12, 12, 96), "BatchMatMulV2"),
         (lambda: layers.Conv2D(8, 1), (5, 6, 4), "MatMul"),
         (lambda: layers.Conv2D(8, 3, groups=2), (5, 6, 4), "Conv2D"),
+        (lambda: layers.Conv2D(8, 3, strides=2, padding="same", groups=4), (5, 6, 4), "DepthwiseConv2dNative"),
         (lambda: layers.Conv2D(256, 3, dilation_rate=2), (12, 12, 256), "Conv2D"),
         (lambda: layers.Conv2D(256, 3, strides=2), (12, 12, 256), "Conv2D"),
         (lambda: layers.Conv2D(256, (3, 5)), (12, 12, 256), "Conv2D"),
@@ -108,3 +109,9 @@ def test_training_gives_the_weights_of_fit_and_times_compiled_layers(tmp_path, k
     assert_same_weights(saved_weights(tmp_path), fit_in_keras(job)[0])
     compiled = next(layer for layer in report.layers if layer.name == {"Fast": "response", "Stock": "grouped"}[kernels])
     assert min(compiled.forward_seconds, compiled.backward_seconds) > 1e-4
+
+
+def test_batch_normalisation_gives_the_weights_of_fit_when_its_passes_are_in_different_stages(tmp_path):
+    job = job_of("residual")
+    train_here(job, plan_of(job, modes={"fc": "Hosted"}, shares=(1,)), tmp_path)
+    assert_same_weights(saved_weights(tmp_path), fit_in_keras(job)[0])

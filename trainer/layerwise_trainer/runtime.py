@@ -1,5 +1,6 @@
 """Importing TensorFlow with the settings that must be in place first."""
 
+import gc
 import math
 import os
 from collections.abc import Iterator
@@ -21,12 +22,23 @@ def load_tensorflow(*, cores: float | None = None, logical_devices: int = 1) -> 
     os.environ["KERAS_BACKEND"] = "tensorflow"
     # Streaming lets a step overtake an earlier remote assignment, such as a restore, and read the old value.
     os.environ["TF_ENABLE_EAGER_CLIENT_STREAMING_ENQUEUE"] = "false"
-    with _without_stderr():
+    with _without_stderr(), _without_collection():
         import tensorflow as tf
 
         cpu = tf.config.list_physical_devices("CPU")[0]
     if logical_devices > 1:
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * logical_devices)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """The import makes a million objects that live for ever, and that each full garbage collection would visit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextmanager

@@ -1,12 +1,10 @@
 """A file's worth of Kubernetes objects: TFJobs are converted, and the others pass through."""
 
-import io
 import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from ruamel.yaml import YAML
-from ruamel.yaml.representer import SafeRepresenter
+import yaml
 
 from layerwise.api.errors import InputError
 from layerwise.convert.fields import Ledger
@@ -48,23 +46,16 @@ def convert_objects(objects: list[dict[str, Any]], drop: Collection[str] = ()) -
 
 
 def to_yaml(objects: list[dict[str, Any]]) -> str:
-    yaml = YAML(typ="safe")
-    yaml.Representer = _Representer
-    yaml.default_flow_style = False
-    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
-    yaml.width = 4096
-    text = io.StringIO()
-    yaml.dump_all(objects, text)
-    return text.getvalue()
+    return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=4096)
 
 
-class _Representer(SafeRepresenter):
-    def represent_text(self, text: str) -> Any:
+class _Dumper(yaml.CSafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
         style = "|" if "\n" in text else '"' if _NEEDS_QUOTES.fullmatch(text) else None
         return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 
-_Representer.add_representer(str, _Representer.represent_text)
+_Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def _title(document: dict[str, Any]) -> str:

@@ -25,11 +25,10 @@ class Replicas:
         state: State,
         feeds: Sequence[Sequence[tf.Tensor]],
         loss_scale: Any = None,
-        halved: bool = False,
     ) -> None:
         self.program, self.layout, self._state = program, layout, state
         self.exact = Transfers(halved=False)
-        self.lossy = Transfers(halved=True) if halved else self.exact
+        self.lossy = Transfers(halved=True) if program.halved else self.exact
         """For activations, gradients and trained weights."""
         self.latest: dict[Member, dict[object, tf.Operation]] = defaultdict(dict)
         """Each device's last stages."""

@@ -57,6 +57,8 @@ class Program:
     cut: Cut
     stages: list[Stage]
     bundles: list[Bundle]
+    halved: bool
+    """Whether tensors are rounded to 16 bits to travel."""
 
 
 def compile_template(template: Template, layout: Layout, halved: bool = False) -> Program:
@@ -81,7 +83,7 @@ def compile_template(template: Template, layout: Layout, halved: bool = False) -
             nodes = list(upstream(members[place], within=pieces.constants).values())
             function = _function(template.graph, nodes, inputs[place], outputs, packs)
             stages.append(Stage(place, function, inputs[place], outputs + [pack.name for pack in packs]))
-    return Program(template, pieces, stages, bundles)
+    return Program(template, pieces, stages, bundles, halved)
 
 
 def _bundle(template: Template, pieces: Cut, layout: Layout, halved: bool) -> list[Bundle]:

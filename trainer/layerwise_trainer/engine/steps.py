@@ -56,17 +56,13 @@ class Steps:
     def training(self, queue: str, schedule: Schedule) -> Callable[[int, int, float, float, int], Trained]:
         """A function of the first step, the count of steps, the rate's factor, the loss scale and its age."""
         layout, recipe = self._layout, self._workload.recipe
-        program, take = (
-            compile_template(self.template, layout, self._workload.half_transfers),
-            self._taker(queue, schedule.batch_size),
-        )
+        program = compile_template(self.template, layout, self._workload.half_transfers)
+        take = self._taker(queue, schedule.batch_size)
 
         def train(numbers: tf.Tensor) -> tf.Tensor:
             def body(step: tf.Tensor, so_far: Trained) -> tuple[tf.Tensor, Trained]:
                 feeds, waits = take()
-                replicas = Replicas(
-                    program, layout, self._state, feeds, so_far.loss_scale, self._workload.half_transfers
-                )
+                replicas = Replicas(program, layout, self._state, feeds, so_far.loss_scale)
                 loss = replicas.total(self.template.totals[0], layout.workers[0]) + self._updates.penalty()
                 rate = tf.cast(recipe.learning_rate(step, schedule.steps_per_epoch), tf.float32) * rate_scale
                 applied = self._updates.apply(sum_over(replicas), rate, so_far.loss_scale)

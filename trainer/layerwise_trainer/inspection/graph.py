@@ -135,7 +135,8 @@ class _Analysis:
         weight = self._variables[unit.weights[0]]
         is_table = type(unit.layer) is keras.layers.Embedding and layer.lookup_bytes is not None
         is_kernel = type(unit.layer) is keras.layers.Dense and self._uses[unit.weights[0]] == ["MatMul"]
-        return (is_table or is_kernel) and weight.constraint is None and type(weight.regularizer) in _SUMMING
+        is_free = "float" in weight.dtype and weight.constraint is None and type(weight.regularizer) in _SUMMING
+        return (is_table or is_kernel) and is_free
 
     def _layer(self, number: int, outputs: list[tf.Tensor], group: str | None, is_output: bool) -> Layer:
         unit, cost = self._units[number], self._costs[number]

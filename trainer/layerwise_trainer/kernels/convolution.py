@@ -1,5 +1,6 @@
 """Two-dimensional convolutions on a CPU."""
 
+from functools import partial
 from typing import Any
 
 import keras
@@ -7,6 +8,8 @@ import tensorflow as tf
 
 from layerwise_trainer.kernels import winograd
 from layerwise_trainer.models.layers import GroupedConv2D, convolve_by_group
+
+_MOST_SEPARATE_GROUPS = 32
 
 
 def is_plain(layer: keras.Layer) -> bool:
@@ -29,12 +32,19 @@ def tiled(layer: keras.layers.Conv2D, output_shape: tuple[int | None, ...], rows
 def convolve(layer: keras.layers.Conv2D, rows: int, images: tf.Tensor, kernel: Any) -> tf.Tensor:
     """Stands in for `layer.convolution_op`, on about `rows` images at a time."""
     kernel = keras.ops.convert_to_tensor(kernel)
-    if images.shape.rank == 4 and images.shape[1:].is_fully_defined():
-        shape = layer.compute_output_shape(tuple(images.shape))
-        if choice := tiled(layer, shape, rows):
-            return winograd.convolve(images, kernel, choice.tiling)
-        if {*layer.kernel_size, *layer.strides, layer.groups} == {1}:
-            # As a matrix product, it needs no change of layout on the way in and out.
-            pixels = tf.reshape(images, (-1, images.shape[-1]))
-            return tf.reshape(pixels @ tf.reshape(kernel, kernel.shape[2:]), (-1, *shape[1:]))
-    return convolve_by_group(layer, images, kernel)
+    stock = partial(type(layer).convolution_op, layer, images, kernel)
+    # A subclass may pass anything.
+    if not (images.shape.rank == 4 and images.shape[1:].is_fully_defined() and kernel.shape == layer._kernel.shape):
+        return stock()
+    shape, channels = keras.layers.Conv2D.compute_output_shape(layer, tuple(images.shape)), images.shape[-1]
+    if images.dtype == tf.float32 and (choice := tiled(layer, shape, rows)):
+        return winograd.convolve(images, kernel, choice.tiling)
+    if {*layer.kernel_size, *layer.strides, layer.groups} == {1}:
+        # As a matrix product, it needs no change of layout on the way in and out.
+        return tf.reshape(tf.reshape(images, (-1, channels)) @ tf.reshape(kernel, kernel.shape[2:]), (-1, *shape[1:]))
+    if layer.groups == channels > 1 and len(set(layer.strides)) == 1:
+        by_channel = tf.reshape(kernel, (*layer.kernel_size, channels, -1))
+        return keras.ops.depthwise_conv(
+            images, by_channel, layer.strides, layer.padding, layer.data_format, layer.dilation_rate
+        )
+    return convolve_by_group(layer, images, kernel) if layer.groups <= _MOST_SEPARATE_GROUPS else stock()
