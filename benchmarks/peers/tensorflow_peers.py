@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 from typing import Any
 
 # Stock ParameterServerStrategy deadlocks on the one inter-op thread that one core would give it.
@@ -12,6 +13,7 @@ import tensorflow as tf
 
 from benchmarks.peers.settings import LEARNING_RATE, Trial, measure
 from benchmarks.peers.works import build, random_batch
+from layerwise_trainer.kernels.convolution import convolve_in_chunks
 
 # Gradients travel in packs of this size while the backward pass goes on.
 _PACK_BYTES = 4 << 20
@@ -26,6 +28,9 @@ class Learner:
             if isinstance(layer, keras.layers.Embedding):
                 # Keras reads the whole table to take rows of it, which on a server means sending all of it.
                 vars(layer)["call"] = lambda ids, table=layer.embeddings.value: tf.gather(table, ids)
+            elif trial.work == "alexnet" and layer.name == "conv1":
+                # Without this, a step takes minutes from 112 rows on.
+                vars(layer)["convolution_op"] = partial(convolve_in_chunks, layer, trial.batch_size // trial.workers)
         self.weights = [weight.value for weight in self.model.trainable_weights]
         self._momenta = []
         for weight in self.weights:

@@ -69,6 +69,7 @@ def test_an_empty_window_gives_exactly_zero():
         (lambda: layers.Conv2D(8, 1), (5, 6, 4), "MatMul"),
         (lambda: layers.Conv2D(8, 3, groups=2), (5, 6, 4), "Conv2D"),
         (lambda: layers.Conv2D(8, 3, strides=2, padding="same", groups=4), (5, 6, 4), "DepthwiseConv2dNative"),
+        (lambda: layers.Conv2D(4, 11, strides=4), (420, 420, 3), "SplitV"),
         (lambda: layers.Conv2D(256, 3, dilation_rate=2), (12, 12, 256), "Conv2D"),
         (lambda: layers.Conv2D(256, 3, strides=2), (12, 12, 256), "Conv2D"),
         (lambda: layers.Conv2D(256, (3, 5)), (12, 12, 256), "Conv2D"),

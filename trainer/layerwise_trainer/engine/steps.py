@@ -11,7 +11,7 @@ from layerwise_trainer.engine.gradients import sum_over
 from layerwise_trainer.engine.layout import Layout
 from layerwise_trainer.engine.queues import Queue
 from layerwise_trainer.engine.replicas import Replicas
-from layerwise_trainer.engine.schedule import Schedule
+from layerwise_trainer.engine.schedule import Schedule, divide
 from layerwise_trainer.engine.stages import compile_template
 from layerwise_trainer.engine.state import State
 from layerwise_trainer.engine.template import trace_training, trace_validation
@@ -44,7 +44,10 @@ class Steps:
         self._updates = Updates(workload.recipe, units, layout, state)
         # The loop runs on a worker, so that the chief takes no part in a step.
         self._home = layout.workers[0].cpu
-        rows = max(1, workload.batch_size // (len(layout.replicas) * layout.micro_batches))
+        rows = max(
+            -(-len(share) // layout.pieces(worker))
+            for worker, share in zip(layout.workers, divide(workload.batch_size, layout.shares), strict=True)
+        )
         self._uses = [
             Use(unit.layer, all("CPU" in member.device for member in layout.members(site)), rows)
             for unit, site in zip(units, layout.unit_sites, strict=True)

@@ -10,6 +10,7 @@ from layerwise_trainer.kernels import winograd
 from layerwise_trainer.models.layers import GroupedConv2D, convolve_by_group
 
 _MOST_SEPARATE_GROUPS = 32
+_FEW_CHANNELS, _CHUNK_ELEMENTS = 16, 10_000_000
 
 
 def is_plain(layer: keras.Layer) -> bool:
@@ -30,7 +31,7 @@ def tiled(layer: keras.layers.Conv2D, output_shape: tuple[int | None, ...], rows
 
 
 def convolve(layer: keras.layers.Conv2D, rows: int, images: tf.Tensor, kernel: Any) -> tf.Tensor:
-    """Stands in for `layer.convolution_op`, on about `rows` images at a time."""
+    """Stands in for `layer.convolution_op`, on at most `rows` images at a time."""
     kernel = keras.ops.convert_to_tensor(kernel)
     stock = partial(type(layer).convolution_op, layer, images, kernel)
     # A subclass may pass anything.
@@ -47,4 +48,16 @@ def convolve(layer: keras.layers.Conv2D, rows: int, images: tf.Tensor, kernel: A
         return keras.ops.depthwise_conv(
             images, by_channel, layer.strides, layer.padding, layer.data_format, layer.dilation_rate
         )
+    if layer.groups == 1:
+        return convolve_in_chunks(layer, rows, images, kernel)
     return convolve_by_group(layer, images, kernel) if layer.groups <= _MOST_SEPARATE_GROUPS else stock()
+
+
+def convolve_in_chunks(layer: keras.layers.Conv2D, rows: int, images: tf.Tensor, kernel: Any) -> tf.Tensor:
+    """With few channels and over about 2**24 input elements, oneDNN's kernel gradient is a thousand times slower."""
+    convolve_whole = partial(keras.layers.Conv2D.convolution_op, layer)
+    count = min(rows, -(-rows * images.shape[1:].num_elements() // _CHUNK_ELEMENTS))
+    if count == 1 or images.shape[-1] >= _FEW_CHANNELS:
+        return convolve_whole(images, kernel)
+    edges = tf.range(count + 1) * tf.shape(images)[0] // count
+    return tf.concat([convolve_whole(part, kernel) for part in tf.split(images, edges[1:] - edges[:-1], num=count)], 0)

@@ -17,7 +17,7 @@ class Use(NamedTuple):
     layer: keras.Layer
     on_cpu: bool
     rows: int
-    """About how many it computes at a time."""
+    """The most that it computes at a time."""
 
 
 @contextmanager
