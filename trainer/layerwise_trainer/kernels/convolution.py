@@ -59,5 +59,10 @@ def convolve_in_chunks(layer: keras.layers.Conv2D, rows: int, images: tf.Tensor,
     count = min(rows, -(-rows * images.shape[1:].num_elements() // _CHUNK_ELEMENTS))
     if count == 1 or images.shape[-1] >= _FEW_CHANNELS:
         return convolve_whole(images, kernel)
-    edges = tf.range(count + 1) * tf.shape(images)[0] // count
-    return tf.concat([convolve_whole(part, kernel) for part in tf.split(images, edges[1:] - edges[:-1], num=count)], 0)
+    # A short batch is filled up, since an empty chunk would give a result of the wrong shape.
+    present = tf.shape(images)[0]
+    filled = tf.maximum(present, count)
+    edges = tf.range(count + 1) * filled // count
+    chunks = tf.split(tf.pad(images, [(0, filled - present), *[(0, 0)] * 3]), edges[1:] - edges[:-1], num=count)
+    outputs = tf.concat([convolve_whole(chunk, kernel) for chunk in chunks], 0)
+    return tf.ensure_shape(tf.slice(outputs, [0] * 4, [present, -1, -1, -1]), (None, *outputs.shape[1:]))
