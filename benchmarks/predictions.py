@@ -14,6 +14,7 @@ from layerwise.planner.nodes import read_node
 _ROWS_EACH = {"alexnet": 128, "vgg16": 32, "resnet50": 64}
 _WORKERS = (8, 16, 32, 64)
 _SPARE_NODES = 9
+_ON_A_GPU = {"name": "tensorflow", "resources": {"limits": {"nvidia.com/gpu": 1}}}
 
 
 def main() -> None:
@@ -30,6 +31,7 @@ def main() -> None:
         for workers in _WORKERS:
             batch = rows * workers
             spec = spec_of(Trial(work, batch, workers=workers)) | {"parameterServers": {}}
+            spec["workers"]["template"] = {"spec": {"containers": [_ON_A_GPU]}}
             job = TrainingJob.parse(manifest(spec), "the benchmark")
             plan = make_plan(job, graph, [read_node(node) for node in nodes[: workers + _SPARE_NODES]])
             auto, plain = plan.predicted.step_seconds, plan.predicted.all_reduce_seconds
