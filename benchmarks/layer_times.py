@@ -60,7 +60,7 @@ def seconds_alone(layer: keras.Layer, is_first: bool) -> float:
 
 def accuracy() -> None:
     for build, source in [(alexnet, {"name": "alexnet"}), (slowed, {"factory": "benchmarks.layer_times:slowed"})]:
-        report = train(source, {"format": "synthetic"}, batchSize=ROWS, steps=8, optimizer=SGD)
+        report = train(source, {"format": "synthetic"}, batchSize=ROWS, steps=8, optimizer=SGD, kernels="Stock")
         (worker,) = report.tasks
         share = 1 - worker.unattributed_seconds / worker.busy_seconds
         print(f"{build.__name__}: layers are {share:.1%} of the busy time, which is", end=" ")

@@ -23,7 +23,7 @@ def fixed_bytes(graph: LayerGraph) -> dict[Role, float]:
     # Weights pass through the chief one at a time, as an array and a copy of it, in messages of a limited size.
     largest = max(layer.weight_bytes for layer in graph.layers)
     return {
-        "chief": traced + graph.data_memory_bytes + 2 * largest + 3 * min(largest, _MOST_MESSAGE_BYTES),
+        "chief": traced + graph.data_memory_bytes + 2 * largest + 5 * min(largest, _MOST_MESSAGE_BYTES),
         "worker": traced + graph.data_memory_bytes + scratch,
         "ps": PROCESS_BYTES,
     }

@@ -52,7 +52,7 @@ WORK = slice(0, 16)
 
 # A gradient is alive twice over while it is summed across micro-batches or workers.
 _GRADIENT_COPIES = 2
-_TILED_INPUT_COPIES, _TILED_KERNEL_COPIES = 3, 5
+_TILED_INPUT_COPIES, _TILED_KERNEL_COPIES = 5, 5
 
 
 def layer_work(graph: LayerGraph) -> Floats:
