@@ -78,7 +78,15 @@ def cost() -> None:
     works = {
         "softmax": (partial(train, {"name": "softmax"}, {"format": "synthetic", "examples": 10**7}, steps=10_000), 14),
         "alexnet": (
-            partial(train, {"name": "alexnet"}, {"format": "synthetic"}, batchSize=ROWS, steps=22, optimizer=SGD),
+            partial(
+                train,
+                {"name": "alexnet"},
+                {"format": "synthetic"},
+                batchSize=ROWS,
+                steps=22,
+                optimizer=SGD,
+                kernels="Stock",
+            ),
             4,
         ),
     }

@@ -81,7 +81,13 @@ def _upload(value: Any, device: str) -> tf.Tensor:
     with tf.device(device):
         if not isinstance(value, np.ndarray) or len(chunks := _chunks(value.shape, value.itemsize)) < 2:
             return tf.identity(value)
-        return tf.concat([tf.identity(value[chunk.start : chunk.stop]) for chunk in chunks], 0)
+        # Joining the chunks would take the room twice.
+        whole = tf.zeros(value.shape, value.dtype)
+        for chunk in chunks:
+            whole = tf.raw_ops.InplaceUpdate(
+                x=whole, i=tf.range(chunk.start, chunk.stop), v=value[chunk.start : chunk.stop]
+            )
+        return whole
 
 
 def _read(variable: tf.Variable) -> tf.Tensor:
