@@ -11,7 +11,6 @@ import tensorflow as tf
 
 from layerwise.api.base import Role
 from layerwise.api.errors import InputError, LayerwiseError, TaskLostError
-from layerwise.api.figures import counted
 from layerwise.api.job import TrainingJob
 from layerwise.api.plan import Plan
 from layerwise.api.topology import Topology
@@ -113,7 +112,7 @@ class RemoteCluster(Cluster):
         for member in self.members:
             seen = len(present.intersection(member.devices))
             if seen < len(member.devices):  # TensorFlow would quietly use the chief's CPU instead
-                wanted = counted(len(member.devices), "GPU")
+                wanted = f"{len(member.devices)} GPUs" if member.devices[1:] else "a GPU"
                 raise InputError(
                     f"the plan gives {member} {wanted}, but its TensorFlow sees {seen or 'none'};"
                     " check the image and the driver"
