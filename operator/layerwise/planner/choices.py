@@ -145,8 +145,7 @@ def _check_split(override: Override, layer: Layer, where: str, servers: int | No
 
 
 def _check_agreement(override: Override, earlier: Override, where: str) -> None:
-    if (override.mode, override.split) != (earlier.mode, earlier.split) or len(
-        {override.server, earlier.server} - {None}
-    ) > 1:
+    servers = {override.server, earlier.server} - {None}
+    if (override.mode, override.split) != (earlier.mode, earlier.split) or len(servers) > 1:
         subject = "is named twice" if override.layer == earlier.layer else f"shares weights with {earlier.layer!r}"
         raise InputError(f"{where}: {override.layer!r} {subject}, so both need the same mode and server")

@@ -28,13 +28,14 @@ def layer_reasons(outcome: Outcome, placement: PlacementSpec) -> list[str]:
     graph, choices = model.graph, model.choices
     weighed = _other_modes(outcome)
     weights = model.weight_bytes.tolist()
-    split, reasons = set(choices.unit_of[model.split].tolist()), []
-    for layer, unit, mode in zip(graph.layers, choices.unit_of.tolist(), mode_of(outcome.layer_codes), strict=True):
+    reasons = []
+    placed = zip(graph.layers, choices.unit_of.tolist(), mode_of(outcome.layer_codes), strict=True)
+    for index, (layer, unit, mode) in enumerate(placed):
         rows = show_bytes(2 * batch * (layer.input_bytes + layer.output_bytes))
         synced = show_bytes(layer.trainable_bytes * 2 * max(1, workers - 1))
         if override := choices.overrides.get(unit):
             reason = "set by an override" + (f" of {override.layer}" if override.layer != layer.name else "")
-        elif unit in split:
+        elif index in choices.split:
             reason = f"split: each server holds {show_bytes(layer.weight_bytes / len(outcome.layout.servers))} of it"
         elif placement.strategy != "Auto":
             reason = f"set by the strategy {placement.strategy}"

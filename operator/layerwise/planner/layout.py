@@ -222,9 +222,9 @@ def _budgets(cluster: Cluster, tasks: list[_Task]) -> list[tuple[Budget, list[_T
     def host(what: str, capacity: float, users: list[_Task]) -> tuple[Budget, list[_Task]]:
         needs = {task: host_memory(cluster, task.role, task.seat.gpu) for task in users}
         fixed = cluster.fixed_bytes["worker"] if node.is_local else sum(need[0] for need in needs.values())
-        workers = {task: share for task, (_, share) in needs.items() if task.role == "worker"}
+        workers = [share for task, (_, share) in needs.items() if task.role == "worker"]
         servers = tuple((task.number, share) for task, (_, share) in needs.items() if task.role == "ps")
-        return Budget(what, capacity, fixed, sum(workers.values()), sum(workers.values()), len(workers), servers), users
+        return Budget(what, capacity, fixed, sum(workers), sum(workers), len(workers), servers), users
 
     demands = [cluster.demands[task.role] for task in tasks]
     free = node.free.get("memory", 0) - sum(demand.extras.get("memory", 0) for demand in demands)
