@@ -30,6 +30,20 @@ def load_tensorflow(*, cores: float | None = None, logical_devices: int = 1) -> 
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * logical_devices)
 
 
+def operation_threads() -> int:
+    """How many threads `load_tensorflow` gave to each operation."""
+    return int(os.environ["TF_NUM_INTRAOP_THREADS"])
+
+
+def one_thread_per_operation() -> None:
+    """Spend those threads on as many operations at once instead. TensorFlow allows it only before its first."""
+    import tensorflow as tf
+
+    tf.config.threading.set_intra_op_parallelism_threads(1)
+    # The pool that runs a chief's functions on a task heeds only this.
+    os.environ["TF_NUM_INTEROP_THREADS"] = str(operation_threads())
+
+
 @contextmanager
 def _without_collection() -> Iterator[None]:
     """The import makes a million objects that live for ever, and that each full garbage collection would visit."""

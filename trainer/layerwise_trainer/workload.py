@@ -108,6 +108,13 @@ class EpochEnd(NamedTuple):
     output: Path
 
 
+class Blocks(NamedTuple):
+    """The weights that, joined along an axis, make up one weight as it is stored."""
+
+    positions: Sequence[int]
+    axis: int
+
+
 @dataclass(frozen=True)
 class Workload:
     model: keras.Model
@@ -130,3 +137,7 @@ class Workload:
     fast_kernels: bool = True
     half_transfers: bool = False
     observers: Sequence[Callable[[EpochEnd], None]] = field(default=())
+    in_lanes: Callable[["Workload", int], "Workload"] | None = None
+    """Of a model with parts that learn apart: makes a form with so many branches, whose layers keep their names."""
+    blocks: Sequence[Blocks] = ()
+    """In such a form, for each weight of the whole model."""

@@ -11,7 +11,7 @@ from rich.table import Column, Table
 
 from layerwise.api.errors import InputError
 from layerwise.api.graph import Layer, LayerGraph
-from layerwise.api.job import TrainingJob
+from layerwise.api.job import JobSpec, TrainingJob
 from layerwise.api.manifest import read_job
 from layerwise.cli.text import plain
 
@@ -26,6 +26,7 @@ class Inspected(NamedTuple):
     job: TrainingJob
     workload: "Workload"
     graph: LayerGraph
+    lanes: int
 
 
 def read_model_job(path: Path) -> TrainingJob:
@@ -35,17 +36,27 @@ def read_model_job(path: Path) -> TrainingJob:
     return job
 
 
-def inspect_job(path: Path) -> Inspected:
+def inspect_job(path: Path, trains_here: bool = False) -> Inspected:
+    """`trains_here` says that this process goes on to train, with a plan for this machine."""
     from layerwise_trainer.runtime import load_tensorflow
 
     job = read_model_job(path)
     load_tensorflow(logical_devices=_LOGICAL_DEVICES)
+    from layerwise_trainer.ensemble.lanes import open_lanes
     from layerwise_trainer.inspection.graph import inspect_workload
     from layerwise_trainer.loading import load_workload
 
+    lanes = open_lanes(job.spec) if trains_here and _needs_one_task(job.spec) else 1
     with redirect_stdout(sys.stderr):  # what the user's code prints must not spoil the JSON
         workload = load_workload(job, path.parent)
-        return Inspected(job, workload, inspect_workload(workload))
+        return Inspected(job, workload, inspect_workload(workload), lanes)
+
+
+def _needs_one_task(spec: JobSpec) -> bool:
+    """Whether nothing asks for a second worker or a server. On one machine the planner adds neither."""
+    workers, servers = ((role and role.replicas) or 0 for role in (spec.workers, spec.parameter_servers))
+    modes = {spec.placement.strategy, *(override.mode for override in spec.placement.overrides)}
+    return workers <= 1 and not servers and modes <= {"Auto", "AllReduce"}
 
 
 def graph_table(graph: LayerGraph) -> Table:

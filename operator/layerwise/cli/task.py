@@ -91,12 +91,14 @@ def _lead(
 
 
 def _serve(manifest: Path, topology: Topology, plan_path: Path | None, stop: threading.Event) -> None:
-    read_model_job(manifest)
+    job = read_model_job(manifest)
     tasks = Plan.read(plan_path).tasks_of(topology.task.type) if plan_path else []
     load_tensorflow(cores=next((task.cores for task in tasks if task.index == topology.task.index), None))
     from layerwise_trainer.engine.remote import TaskServer
+    from layerwise_trainer.ensemble.lanes import open_lanes
 
-    server = TaskServer(topology, manifest.parent)
+    is_alone = len(topology.cluster.get("worker", [])) == 1 and not topology.cluster.get("ps")
+    server = TaskServer(topology, manifest.parent, open_lanes(job.spec) if is_alone else 1)
     serving = threading.Thread(target=server.serve, daemon=True)
     serving.start()
     while serving.is_alive() and not stop.is_set():

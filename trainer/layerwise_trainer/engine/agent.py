@@ -22,8 +22,8 @@ Binder = Callable[[Callable[[], Queue], Callable[..., Any], Sequence[tf.TensorSp
 class Agent:
     """Each public method is a command. Its arguments and its result travel as JSON."""
 
-    def __init__(self, bind: Binder, load: Callable[[str], Workload]) -> None:
-        self._bind, self._load = bind, load
+    def __init__(self, bind: Binder, load: Callable[[str], Workload], lanes: int) -> None:
+        self._bind, self._load, self._lanes = bind, load, lanes
         self._workload: Workload | None = None
         self._loaded = threading.Event()
         self._feeders: list[tuple[threading.Thread, Callable[[], Any]]] = []
@@ -43,6 +43,10 @@ class Agent:
 
     def is_open(self) -> bool:
         return self._loaded.wait(1)
+
+    def lanes(self) -> int:
+        """How many branches of a model this task's threads are set to run side by side."""
+        return self._lanes
 
     def feed(self, *order: Any) -> None:
         assert self._workload is not None

@@ -10,7 +10,7 @@ import tensorflow as tf
 from layerwise.api.base import Versioned
 from layerwise.api.errors import DivergedError, InputError
 from layerwise.api.report import Report
-from layerwise_trainer.engine.state import State, weight_key
+from layerwise_trainer.engine.state import State
 from layerwise_trainer.engine.steps import FIRST_LOSS_SCALE
 from layerwise_trainer.engine.stored import Array
 from layerwise_trainer.files import replacing
@@ -77,7 +77,7 @@ class Checkpoints:
     def save(self, header: Header, state: State) -> None:
         for leftover in self._folder.glob(".partial-*"):  # of a chief that was killed
             leftover.unlink()
-        trained = {weight_key(position) for shard in state.shards.values() for position in shard.slots}
+        trained = state.trained_keys
         with replacing(self._folder / f"step-{header.step:012}.npz") as path, zipfile.ZipFile(path, "w") as archive:
             archive.writestr(_HEADER, header.model_dump_json())
             for key, stored in state.stored().items():

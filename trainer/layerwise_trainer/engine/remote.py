@@ -41,10 +41,12 @@ def _device(role: str, index: int, kind: str, ordinal: int = 0) -> str:
 class TaskServer:
     """A worker or a parameter server."""
 
-    def __init__(self, topology: Topology, folder: Path) -> None:
+    def __init__(self, topology: Topology, folder: Path, lanes: int) -> None:
         role, index = topology.task.type, topology.task.index
+        threads = tf.config.threading.get_intra_op_parallelism_threads()
+        config = tf.compat.v1.ConfigProto(intra_op_parallelism_threads=threads)
         try:
-            self._server = tf.distribute.Server(tf.train.ClusterSpec(topology.cluster), role, index, protocol="grpc")
+            self._server = tf.distribute.Server(tf.train.ClusterSpec(topology.cluster), role, index, "grpc", config)
         except tf.errors.OpError:
             raise LayerwiseError(
                 f"could not listen on the port of {topology.cluster[role][index]}; is it in use?"
@@ -54,7 +56,9 @@ class TaskServer:
         self._cpu = _device(role, index, "CPU")
         # Without the filter, a session would wait for every other task.
         self._config = tf.compat.v1.ConfigProto(device_filters=[f"/job:{role}/task:{index}"])
-        self.agent = Agent(self._bind, lambda job: load_workload(TrainingJob.parse(job, "the chief's job"), folder))
+        self.agent = Agent(
+            self._bind, lambda job: load_workload(TrainingJob.parse(job, "the chief's job"), folder), lanes
+        )
 
     def _bind(self, opener: Callable[[], Queue], method: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Any:
         with tf.Graph().as_default(), tf.device(self._cpu):

@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from layerwise.api.errors import InputError
 from layerwise_trainer.engine.layout import Layout, Member
-from layerwise_trainer.engine.stored import Array, Stored, distribute
-from layerwise_trainer.workload import Workload
+from layerwise_trainer.engine.stored import Array, Joined, Stored, distribute
+from layerwise_trainer.workload import Blocks, Workload
 
 _MOST_COPIES_AT_ONCE = 16
 
@@ -30,18 +30,23 @@ class Shard:
 
 class State:
     def __init__(self, workload: Workload, layout: Layout, initial: Callable[[int], Any]) -> None:
-        """`initial` gives a weight's first value. It is called once, under the CPU that should compute it."""
-        self._workload = workload
+        """`initial` gives a stored weight's first value. It is called once, under the CPU that should compute it."""
         self._layout, weights = layout, workload.model.weights
+        blocks = workload.blocks or [Blocks([position], 0) for position in range(len(weights))]
+        self._stored_as = {position: whole for whole, (positions, _) in enumerate(blocks) for position in positions}
+        self._divisions = [
+            Joined.of([weights[p].shape for p in positions], axis) if positions[1:] else layout.splits.get(positions[0])
+            for positions, axis in blocks
+        ]
         held: dict[Member, dict[int, keras.Variable]] = defaultdict(dict)
-        for position, weight in enumerate(weights):
-            split = layout.splits.get(position)
-            holders = layout.holders(position)[: None if split else 1]
+        for whole, ((positions, _), division) in enumerate(zip(blocks, self._divisions, strict=True)):
+            places = [(m, p) for p in positions for m in layout.holders(p)[: None if p in layout.splits else 1]]
             # No server may have room for the whole of a split weight, and the chief needs that room to save it.
-            with tf.device((layout.chief if split else holders[0]).cpu):
-                value = initial(position)
-            for member, part in zip(holders, distribute(value, [m.cpu for m in holders], split), strict=True):
-                held[member][position] = _like(weight, part, member)
+            with tf.device((layout.chief if division else places[0][0]).cpu):
+                value = initial(whole)
+            parts = distribute(value, [member.cpu for member, _ in places], division)
+            for (member, position), part in zip(places, parts, strict=True):
+                held[member][position] = _like(weights[position], part, member)
         self.shards = {member: _shard(workload, member, own) for member, own in held.items()}
 
         def copy(source: Member, target: Member) -> None:
@@ -81,18 +86,24 @@ class State:
     def stored(self, without: Collection[Member] = ()) -> dict[str, Stored]:
         """All state, under names that do not depend on the placement."""
         found: dict[str, Stored] = {}
+        stored_as = self._stored_as
         for shard in (shard for member, shard in self.shards.items() if member not in without):
-            named = [(weight_key(position), position, weight) for position, weight in shard.weights.items()]
-            named += [(f"slots/{p}/{n}", p, slot) for p, slots in shard.slots.items() for n, slot in enumerate(slots)]
+            named = [(weight_key(stored_as[p]), p, weight) for p, weight in shard.weights.items()]
+            named += [(f"slots/{stored_as[p]}/{n}", p, s) for p, own in shard.slots.items() for n, s in enumerate(own)]
             named += [(f"counters/{number}", -1, counter) for number, counter in enumerate(shard.counters)]
             for key, position, variable in named:
-                found.setdefault(key, Stored([], self._layout.splits.get(position))).variables.append(variable.value)
+                division = self._divisions[stored_as[position]] if position in stored_as else None
+                found.setdefault(key, Stored([], division)).variables.append(variable.value)
         return found
 
-    def lend_to_model(self) -> None:
+    @property
+    def trained_keys(self) -> set[str]:
+        return {weight_key(self._stored_as[position]) for shard in self.shards.values() for position in shard.slots}
+
+    def lend_to(self, model: keras.Model) -> None:
         """Back the model's variables by the trained ones, so that saving it fetches one weight at a time."""
         stored = self.stored()
-        for position, weight in enumerate(self._workload.model.weights):
+        for position, weight in enumerate(model.weights):
             own = stored[weight_key(position)]
             weight._value = own.variables[0] if own.fits_a_message else own
 

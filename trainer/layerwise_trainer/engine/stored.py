@@ -4,7 +4,8 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -17,11 +18,24 @@ Array = np.ndarray[Any, Any]
 _CHUNK_BYTES = 64 << 20
 
 
+class Joined(NamedTuple):
+    """How blocks lie end to end along one axis of a whole."""
+
+    shape: tuple[int, ...]
+    indexes: list[tuple[slice, ...]]
+
+    @classmethod
+    def of(cls, shapes: Sequence[Sequence[int]], axis: int) -> "Joined":
+        edges = [0, *accumulate(shape[axis] for shape in shapes)]
+        whole = (*shapes[0][:axis], edges[-1], *shapes[0][axis + 1 :])
+        return cls(whole, [(*[slice(None)] * axis, slice(*ends)) for ends in pairwise(edges)])
+
+
 @dataclass
 class Stored:
     variables: list[tf.Variable]
     """Equal copies, or else the parts of `split`."""
-    split: Split | None
+    split: Split | Joined | None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -49,11 +63,11 @@ class Stored:
             yield from [np.asarray(values[0])] if self.fits_a_message else (_fetch(values[0], c) for c in chunks)
             return
         for chunk in chunks:
-            block = np.empty((len(chunk), self.shape[1]), self.dtype.as_numpy_dtype)
-            for value, (rows, columns) in zip(values, self.split.indexes, strict=True):
+            block = np.empty((len(chunk), *self.shape[1:]), self.dtype.as_numpy_dtype)
+            for value, (rows, *others) in zip(values, self.split.indexes, strict=True):
                 held = range(self.shape[0])[rows]
                 own = range(bisect_left(held, chunk.start), bisect_left(held, chunk.stop))
-                block[np.array(held[own.start : own.stop], int) - chunk.start, columns] = _fetch(value, own)
+                block[np.array(held[own.start : own.stop], int) - chunk.start, *others] = _fetch(value, own)
             yield block
 
     def __array__(self, dtype: object = None) -> Array:
@@ -69,7 +83,7 @@ class Stored:
     """With these two, Keras can save it in a variable's stead."""
 
 
-def distribute(value: Any, devices: Sequence[str], split: Split | None) -> Iterator[tf.Tensor]:
+def distribute(value: Any, devices: Sequence[str], split: Split | Joined | None) -> Iterator[tf.Tensor]:
     """For each device, its part of a value, or else the whole. That leaves the chief once, for the first device."""
     if split is None:
         yield from [_upload(value, devices[0])] * len(devices)

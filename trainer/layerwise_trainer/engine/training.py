@@ -29,7 +29,7 @@ from layerwise_trainer.engine.steps import Steps, Validation
 from layerwise_trainer.engine.validation import validate
 from layerwise_trainer.files import write_json
 from layerwise_trainer.inspection.graph import inspect_workload
-from layerwise_trainer.inspection.units import Unit, find_units
+from layerwise_trainer.inspection.units import find_units
 from layerwise_trainer.progress import Progress
 from layerwise_trainer.runtime import usable_cores
 from layerwise_trainer.workload import EpochEnd, Workload
@@ -53,10 +53,11 @@ class Training:
     ) -> None:
         self._spec, self._workload, self._plan, self._cluster = job.spec.training, workload, plan, cluster
         self._output, self._progress, self._is_interrupted = output, progress, is_interrupted
-        units = find_units(workload.model)
+        computed = _as_computed(workload, cluster)
+        units = find_units(computed.model)
         self.layout = lay_out(plan, units, cluster.members)
         self._checkpoints = output and Checkpoints(output, self._spec.keep_checkpoints)
-        identity = _identity(job, workload, units)
+        identity = _identity(job, workload)
         checkpoint = self._checkpoints.latest(identity) if self._checkpoints else None
         self._header = (
             checkpoint.header if checkpoint else Header(identity=identity, batch_size=sum(self.layout.shares))
@@ -66,11 +67,11 @@ class Training:
         self._schedule = Schedule(workload.train.examples, self._header.batch_size)
         self._verdict = workload.recipe.judge(self._header.validations)
 
-        self.state = State(workload, self.layout, lambda position: self._initial_value(position, checkpoint))
+        self.state = State(computed, self.layout, lambda position: self._initial_value(position, checkpoint))
         if checkpoint:
             self.state.restore_optimizers(checkpoint.array)
             progress.report = (checkpoint.header.report or progress.report).model_copy(update={"phase": "Starting"})
-        self._steps = Steps(workload, units, self.layout, self.state)
+        self._steps = Steps(computed, units, self.layout, self.state)
         self._sampler = Sampler(
             cluster, self.layout, units, [layer.name for layer in plan.layers], self._steps.template.graph
         )
@@ -123,7 +124,7 @@ class Training:
         self._save()
         if self._output:
             write_json(self._output / "graph.json", inspect_workload(self._workload))
-            self.state.lend_to_model()
+            self.state.lend_to(self._workload.model)
             self._workload.export(self._output)
             write_json(self._output / "result.json", progress.report.model_copy(update={"phase": "Succeeded"}))
         progress.update(phase="Succeeded")
@@ -239,11 +240,19 @@ class Training:
             raise InterruptedRunError(f"{who} was asked to stop{saved}")
 
 
-def _identity(job: TrainingJob, workload: Workload, units: list[Unit]) -> dict[str, Any]:
+def _as_computed(workload: Workload, cluster: Cluster) -> Workload:
+    """In lanes, if the model has them and one device, which is set up for them, does all the work."""
+    if workload.in_lanes is None or sum(len(peer.devices) for peer in cluster.peers) > 1:
+        return workload
+    (lanes,) = cluster.tell("lanes", cluster.workers)
+    return workload.in_lanes(workload, lanes) if lanes > 1 else workload
+
+
+def _identity(job: TrainingJob, workload: Workload) -> dict[str, Any]:
     """Paths are left out, because they differ between a cluster and a local run."""
     model, data, weights = job.spec.model, job.spec.data, workload.model.weights
     assert model is not None and data is not None
-    optimizer = workload.recipe.optimizer()
+    optimizer, units = workload.recipe.optimizer(), find_units(workload.model)
     aspects = {
         "model": [model.name or model.factory, model.args],
         "layers": [[unit.name, [[*weights[p].shape, weights[p].trainable] for p in unit.weights]] for unit in units],

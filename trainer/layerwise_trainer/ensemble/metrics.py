@@ -28,7 +28,7 @@ class EnsembleMetrics:
         return [*self._of_answer.variables, self._counts]
 
     def update_state(self, labels: Any, outputs: Any, weights: Any, /) -> None:
-        (logits,), (label,) = keras.tree.flatten(outputs), keras.tree.flatten(labels)
+        logits, (label,) = tf.concat(keras.tree.flatten(outputs), axis=1), keras.tree.flatten(labels)
         answers = {reduce: combine(logits, reduce, self._args.net_weights) for reduce in _REDUCTIONS}
         self._of_answer.update_state(labels, answers[self._args.reduce], weights)
         truth = tf.argmax(label, axis=-1) if label.shape.rank == 2 else tf.cast(label, tf.int64)

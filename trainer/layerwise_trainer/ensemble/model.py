@@ -24,7 +24,7 @@ def build(**args: Any) -> keras.Model:
     given = EnsembleArgs.model_validate(args)
     widths = (math.prod(given.input_shape or [784]), *given.hidden, given.classes or 10)
     shape = Shape(widths, given.activation if given.hidden else "linear")
-    inputs, logits = _fused(given.nets, shape)
+    inputs, logits = fused(given.nets, shape)
     return keras.Model(inputs, combine(logits, given.reduce, given.net_weights), name=MODEL_NAME)
 
 
@@ -37,7 +37,7 @@ def per_net(model: keras.Model) -> keras.Model:
 
 def predictor(nets: Nets, reduce: Reduction, net_weights: Sequence[float] | None) -> keras.Model:
     """Maps (rows, features) to each class's mean probability, or to its share of the votes."""
-    inputs, logits = _fused(nets.count, nets.shape, initialize=False)
+    inputs, logits = fused(nets.count, nets.shape, initialize=False)
     shares = layers.Softmax(dtype="float32", name=reduce)(combine(logits, reduce, net_weights))
     model = keras.Model(inputs, shares, name=MODEL_NAME)
     model.set_weights(nets.arrays)
@@ -73,7 +73,8 @@ def combine(logits: Any, reduce: Reduction, net_weights: Sequence[float] | None)
     return ops.log(ops.maximum(shares, _SMALLEST_SHARE))
 
 
-def _fused(count: int, shape: Shape, initialize: bool = True) -> tuple[Any, Any]:
+def fused(count: int, shape: Shape, initialize: bool = True) -> tuple[Any, Any]:
+    """The input, (rows, features), and each net's logits, (rows, nets, classes)."""
     inputs = values = keras.Input(shape.widths[:1], name="rows")
     depth = len(shape.widths) - 1
     for number in range(1, depth + 1):

@@ -40,13 +40,13 @@ class Nets:
 
     def split(self) -> list["Nets"]:
         """Each net on its own, as views of these arrays."""
-        parts = [np.split(array, self.count, _net_axis(index)) for index, array in enumerate(self.arrays)]
+        parts = [np.split(array, self.count, net_axis(index)) for index, array in enumerate(self.arrays)]
         return [Nets(1, self.shape, arrays) for arrays in zip(*parts, strict=True)]
 
     @classmethod
     def join(cls, groups: Sequence["Nets"]) -> Self:
         layers = zip(*(group.arrays for group in groups), strict=True)
-        arrays = [np.concatenate(parts, _net_axis(index)) for index, parts in enumerate(layers)]
+        arrays = [np.concatenate(parts, net_axis(index)) for index, parts in enumerate(layers)]
         return cls(sum(group.count for group in groups), groups[0].shape, arrays)
 
     def require(self, shape: Shape, source: str) -> Self:
@@ -73,5 +73,5 @@ class Nets:
         return cls(count, shape, arrays)
 
 
-def _net_axis(array_index: int) -> int:
+def net_axis(array_index: int) -> int:
     return 1 if array_index == 0 else 0

@@ -14,6 +14,7 @@ from layerwise.api.errors import InputError
 from layerwise.api.job import JobSpec, TrainingJob
 from layerwise.api.lifecycle import main_container
 from layerwise_trainer.data.preprocessing import Preprocessing
+from layerwise_trainer.ensemble.lanes import in_lanes
 from layerwise_trainer.ensemble.memory import allowance_bytes, training_rows
 from layerwise_trainer.ensemble.metrics import NET_ACCURACY, EnsembleMetrics
 from layerwise_trainer.ensemble.model import layout, nets_of, per_net, predictor
@@ -69,6 +70,7 @@ def adapt(workload: Workload, job: TrainingJob, folder: Path, exporter: "Exporte
         ),
         batch_size=_auto_batch_size(model, job.spec, workload.train.examples) if auto else workload.batch_size,
         export=export_combined,
+        in_lanes=in_lanes,
         observers=[*workload.observers, share] if publisher or args.stages else workload.observers,
     )
 
@@ -91,15 +93,19 @@ def _own_errors(
     loss: Callable[[Any, Any, Any], list[LossTerm]], count: int, labels: Any, outputs: Any, weights: Any
 ) -> list[LossTerm]:
     """The nets' mean loss, with the gradient of their sum: each net moves as far as it would alone."""
-    (logits,) = keras.tree.flatten(outputs)
 
-    def for_each_net(rows: tf.Tensor | None) -> tf.Tensor | None:
-        return None if rows is None else tf.reshape(tf.stack([rows] * count, axis=1), (-1, *rows.shape[1:]))
+    def of_lane(logits: tf.Tensor) -> LossTerm:
+        _, nets, classes = logits.shape
 
-    labels, weights = keras.tree.map_structure(for_each_net, (labels, weights))
-    (term,) = loss(labels, tf.reshape(logits, (-1, logits.shape[-1])), weights)
-    mean = term.value / count if term.summed else term.value
-    return [replace(term, value=tf.stop_gradient(mean) + count * (mean - tf.stop_gradient(mean)))]
+        def for_each_net(rows: tf.Tensor | None) -> tf.Tensor | None:
+            return None if rows is None else tf.reshape(tf.stack([rows] * nets, axis=1), (-1, *rows.shape[1:]))
+
+        own_labels, own_weights = keras.tree.map_structure(for_each_net, (labels, weights))
+        (term,) = loss(own_labels, tf.reshape(logits, (-1, classes)), own_weights)
+        total = term.value if term.summed else term.value * nets
+        return replace(term, value=tf.stop_gradient(total) / count + (total - tf.stop_gradient(total)))
+
+    return [of_lane(logits) for logits in keras.tree.flatten(outputs)]
 
 
 def _refuse_unsuitable(workload: Workload, spec: JobSpec, description: Preprocessing) -> None:

@@ -1,0 +1,74 @@
+"""On one worker's CPU, each core takes some of the nets through the whole step.
+
+The alternative is that all cores share each operation in turn, and wake and wait for one another a dozen times in a
+step of a few milliseconds. Nets learn apart, so lanes need not meet until the step is over.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from layerwise.api.ensemble import VOTED_PERCEPTRON, EnsembleArgs
+from layerwise.api.job import JobSpec
+from layerwise_trainer.engine.schedule import divide
+from layerwise_trainer.ensemble.model import MODEL_NAME, fused, layout
+from layerwise_trainer.ensemble.nets import net_axis
+from layerwise_trainer.models.deferred import deferred_weights
+from layerwise_trainer.runtime import one_thread_per_operation, operation_threads
+from layerwise_trainer.workload import Blocks, Workload
+
+# The least part of the time that the cores must be at work, when the nets do not divide evenly among them.
+_EVEN_ENOUGH = 0.8
+
+
+def lane_count(spec: JobSpec, cores: int) -> int:
+    if spec.model is None or spec.model.name != VOTED_PERCEPTRON or spec.training.kernels != "Fast":
+        return 1
+    nets = EnsembleArgs.parse(spec.model.args, "spec.model.args").nets
+    return cores if nets >= max(cores, _EVEN_ENOUGH * cores * math.ceil(nets / cores)) else 1
+
+
+def open_lanes(spec: JobSpec) -> int:
+    """For a job's only worker, before TensorFlow's first operation. Returns how many lanes its threads are set for."""
+    lanes = 1 if tf.config.list_physical_devices("GPU") else lane_count(spec, operation_threads())
+    if lanes > 1:
+        one_thread_per_operation()
+    return lanes
+
+
+class _Abreast(keras.Layer):  # type: ignore[misc]
+    """One layer of every lane, under that layer's name, so that plans and timings see one."""
+
+    def __init__(self, parts: Sequence[keras.Layer], whole: keras.Layer) -> None:
+        super().__init__(name=whole.name, autocast=False)
+        self.parts = list(parts)
+        for part in parts:
+            part.dtype_policy = whole.dtype_policy
+        self.trainable, self.built = whole.trainable, True
+
+    def call(self, inputs: list[Any]) -> list[Any]:
+        return [part(values) for part, values in zip(self.parts, inputs, strict=True)]
+
+
+def in_lanes(workload: Workload, lanes: int) -> Workload:
+    """The same nets, as a model that gives a list of each lane's logits."""
+    whole = workload.model
+    count, shape = layout(whole)
+    shares = divide(count, [1] * lanes)
+    with deferred_weights():
+        models = [keras.Model(*fused(len(share), shape, initialize=False)) for share in shares]
+        inputs = keras.Input(whole.input.shape[1:])
+        values = [inputs] * lanes
+        for layer in whole.layers[1:]:
+            values = _Abreast([model.get_layer(layer.name) for model in models], layer)(values)
+        laned = keras.Model(inputs, values, name=MODEL_NAME)
+    positions = {id(weight): position for position, weight in enumerate(laned.weights)}
+    blocks = [
+        Blocks([positions[id(part)] for part in parts], net_axis(index))
+        for index, parts in enumerate(zip(*(model.weights for model in models), strict=True))
+    ]
+    return replace(workload, model=laned, blocks=blocks, in_lanes=None)
