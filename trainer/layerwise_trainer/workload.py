@@ -138,6 +138,6 @@ class Workload:
     half_transfers: bool = False
     observers: Sequence[Callable[[EpochEnd], None]] = field(default=())
     in_lanes: Callable[["Workload", int], "Workload"] | None = None
-    """Of a model with parts that learn apart: makes a form with so many branches, whose layers keep their names."""
+    """Of a model with parts that learn apart: makes a form with branches for so many cores, and the same names."""
     blocks: Sequence[Blocks] = ()
     """In such a form, for each weight of the whole model."""

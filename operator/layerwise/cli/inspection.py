@@ -26,7 +26,7 @@ class Inspected(NamedTuple):
     job: TrainingJob
     workload: "Workload"
     graph: LayerGraph
-    lanes: int
+    lane_cores: int
 
 
 def read_model_job(path: Path) -> TrainingJob:
@@ -46,10 +46,10 @@ def inspect_job(path: Path, trains_here: bool = False) -> Inspected:
     from layerwise_trainer.inspection.graph import inspect_workload
     from layerwise_trainer.loading import load_workload
 
-    lanes = open_lanes(job.spec) if trains_here and _needs_one_task(job.spec) else 1
+    lane_cores = open_lanes(job.spec) if trains_here and _needs_one_task(job.spec) else 0
     with redirect_stdout(sys.stderr):  # what the user's code prints must not spoil the JSON
         workload = load_workload(job, path.parent)
-        return Inspected(job, workload, inspect_workload(workload), lanes)
+        return Inspected(job, workload, inspect_workload(workload), lane_cores)
 
 
 def _needs_one_task(spec: JobSpec) -> bool:

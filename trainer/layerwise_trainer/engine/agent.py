@@ -9,7 +9,15 @@ from typing import Any
 import tensorflow as tf
 
 from layerwise.api.errors import InputError, LayerwiseError
-from layerwise_trainer.engine.feeding import Order, feed_queue, fill_in_bursts, queue_depth, read_steps, step_specs
+from layerwise_trainer.engine.feeding import (
+    Order,
+    feed_queue,
+    fill_in_bursts,
+    queue_depth,
+    read_steps,
+    receipt_queue,
+    step_specs,
+)
 from layerwise_trainer.engine.queues import Queue
 from layerwise_trainer.inspection.units import OWN_MARK
 from layerwise_trainer.timing.trace import OperationTime, Recorder
@@ -22,11 +30,11 @@ Binder = Callable[[Callable[[], Queue], Callable[..., Any], Sequence[tf.TensorSp
 class Agent:
     """Each public method is a command. Its arguments and its result travel as JSON."""
 
-    def __init__(self, bind: Binder, load: Callable[[str], Workload], lanes: int) -> None:
-        self._bind, self._load, self._lanes = bind, load, lanes
+    def __init__(self, bind: Binder, load: Callable[[str], Workload], lane_cores: int) -> None:
+        self._bind, self._load, self._lane_cores = bind, load, lane_cores
         self._workload: Workload | None = None
         self._loaded = threading.Event()
-        self._feeders: list[tuple[threading.Thread, Callable[[], Any]]] = []
+        self._feeders: list[tuple[threading.Thread, list[Callable[[], Any]]]] = []
         self._recorder: Recorder | None = None
         self._problem: LayerwiseError | None = None
         self.stopping = False
@@ -44,9 +52,9 @@ class Agent:
     def is_open(self) -> bool:
         return self._loaded.wait(1)
 
-    def lanes(self) -> int:
-        """How many branches of a model this task's threads are set to run side by side."""
-        return self._lanes
+    def lane_cores(self) -> int:
+        """How many cores this task has set to run a model's branches side by side. Zero if they share operations."""
+        return self._lane_cores
 
     def feed(self, *order: Any) -> None:
         assert self._workload is not None
@@ -54,19 +62,22 @@ class Agent:
         specs = step_specs(workload, wanted.pieces)
 
         queue = partial(feed_queue, wanted.queue, wanted.worker, specs, wanted.batch_size)
-        put, close = self._bind(queue, Queue.put, specs), self._bind(queue, Queue.close, [])
-        size, depth = self._bind(queue, Queue.size, []), queue_depth(specs, wanted.batch_size)
+        receipts = partial(receipt_queue, wanted.queue, wanted.worker)
+        put = self._bind(queue, Queue.put, specs)
+        await_receipts = self._bind(receipts, Queue.take_many, [tf.TensorSpec((), tf.int32)])
+        end, hang_up = self._bind(queue, Queue.close, []), self._bind(receipts, Queue.close, [])
 
         def fill() -> None:
-            with suppress(tf.errors.CancelledError):
-                fill_in_bursts(read_steps(workload, wanted), put, size, depth)
+            with suppress(tf.errors.CancelledError, tf.errors.OutOfRangeError):  # a queue was closed
+                fill_in_bursts(read_steps(workload, wanted), put, await_receipts, queue_depth(specs, wanted.batch_size))
 
         # Closing the queue is what ends the chief's wait if the data is bad.
-        self._feeders.append((self._in_background(fill, then=close), close))
+        self._feeders.append((self._in_background(fill, then=end), [end, hang_up]))
 
     def close(self) -> None:
-        for thread, close in self._feeders:
-            close()
+        for thread, closers in self._feeders:
+            for close in closers:
+                close()
             thread.join(5)
         self._feeders = []
 

@@ -1,6 +1,5 @@
 """A worker's own Python reads its share of each batch, and queues it for the graph that the chief runs there."""
 
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import tee
@@ -14,8 +13,6 @@ from layerwise_trainer.engine.schedule import Position, Schedule, divide
 from layerwise_trainer.workload import Batch, Rows, Workload
 
 _QUEUE_BYTES = 16 << 20
-_SHORT_WAIT_SECONDS = 5e-4
-_LONGEST_REST_SECONDS = 0.1
 
 
 class Order(NamedTuple):
@@ -65,17 +62,21 @@ def feed_queue(name: str, worker: int, specs: Sequence[tf.TensorSpec], batch_siz
     return Queue.open(f"{name}-{worker}", [spec.dtype for spec in specs], queue_depth(specs, batch_size))
 
 
-def fill_in_bursts(elements: Iterable[list[Any]], put: Callable[..., Any], size: Callable[[], Any], depth: int) -> None:
+def receipt_queue(name: str, worker: int) -> Queue:
+    """Gets an entry for each element that is taken from a worker's queue."""
+    return Queue.open(f"{name}-{worker}-receipts", [tf.bool], capacity=-1, shapes=[()])
+
+
+def fill_in_bursts(
+    elements: Iterable[list[Any]], put: Callable[..., Any], await_receipts: Callable[[int], Any], depth: int
+) -> None:
     """A reader that woke for each step would find cold caches, and take three times the CPU from the step."""
-    before = 0.0
+    room = depth
     for element in elements:
-        began = time.perf_counter()
+        if not room:
+            await_receipts(room := depth // 2)
         put(*element)
-        waited = time.perf_counter() - began
-        # The shorter of two waits at a full queue is at most a step, even across a pause in training.
-        step_seconds, before = min(waited, before), waited
-        if step_seconds > _SHORT_WAIT_SECONDS and size() >= depth:
-            time.sleep(min(step_seconds * (depth // 2 - 1), _LONGEST_REST_SECONDS))
+        room -= 1
 
 
 def read_steps(workload: Workload, order: Order) -> Iterator[list[Any]]:

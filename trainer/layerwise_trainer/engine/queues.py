@@ -13,9 +13,10 @@ class Queue(NamedTuple):
     dtypes: Sequence[tf.DType]
 
     @classmethod
-    def open(cls, name: str, dtypes: Sequence[tf.DType], capacity: int = 2) -> "Queue":
+    def open(cls, name: str, dtypes: Sequence[tf.DType], capacity: int = 2, shapes: Sequence[Any] = ()) -> "Queue":
         """The queue of this name on the current device. All clients of a task share it."""
-        return cls(tf.raw_ops.FIFOQueueV2(component_types=dtypes, capacity=capacity, shared_name=name), dtypes)
+        handle = tf.raw_ops.FIFOQueueV2(component_types=dtypes, shapes=shapes, capacity=capacity, shared_name=name)
+        return cls(handle, dtypes)
 
     def put(self, *element: Any) -> Any:
         return tf.raw_ops.QueueEnqueueV2(handle=self.handle, components=list(element))
@@ -23,8 +24,9 @@ class Queue(NamedTuple):
     def take(self) -> list[tf.Tensor]:
         return list(tf.raw_ops.QueueDequeueV2(handle=self.handle, component_types=self.dtypes))
 
-    def size(self) -> tf.Tensor:
-        return tf.raw_ops.QueueSizeV2(handle=self.handle)
+    def take_many(self, count: int) -> list[tf.Tensor]:
+        """Waits until it has them all. The queue must have been opened with shapes."""
+        return list(tf.raw_ops.QueueDequeueManyV2(handle=self.handle, n=count, component_types=self.dtypes))
 
     def close(self) -> Any:
         return tf.raw_ops.QueueCloseV2(handle=self.handle, cancel_pending_enqueues=True)

@@ -41,7 +41,7 @@ def _device(role: str, index: int, kind: str, ordinal: int = 0) -> str:
 class TaskServer:
     """A worker or a parameter server."""
 
-    def __init__(self, topology: Topology, folder: Path, lanes: int) -> None:
+    def __init__(self, topology: Topology, folder: Path, lane_cores: int) -> None:
         role, index = topology.task.type, topology.task.index
         threads = tf.config.threading.get_intra_op_parallelism_threads()
         config = tf.compat.v1.ConfigProto(intra_op_parallelism_threads=threads)
@@ -57,7 +57,7 @@ class TaskServer:
         # Without the filter, a session would wait for every other task.
         self._config = tf.compat.v1.ConfigProto(device_filters=[f"/job:{role}/task:{index}"])
         self.agent = Agent(
-            self._bind, lambda job: load_workload(TrainingJob.parse(job, "the chief's job"), folder), lanes
+            self._bind, lambda job: load_workload(TrainingJob.parse(job, "the chief's job"), folder), lane_cores
         )
 
     def _bind(self, opener: Callable[[], Queue], method: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Any:

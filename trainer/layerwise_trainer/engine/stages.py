@@ -61,7 +61,8 @@ class Program:
     """Whether tensors are rounded to 16 bits to travel."""
 
 
-def compile_template(template: Template, layout: Layout, halved: bool = False) -> Program:
+def compile_template(template: Template, layout: Layout, halved: bool = False, inlined: bool = False) -> Program:
+    """`inlined` dissolves the stages into their caller, where each result is used as soon as it is ready."""
     pieces = cut(template, layout)
     bundles = _bundle(template, pieces, layout, halved)
     packed = [bundle for bundle in bundles if len(bundle.parts) > 1]
@@ -81,7 +82,7 @@ def compile_template(template: Template, layout: Layout, halved: bool = False) -
         packs = [bundle for bundle in packed if pieces.places[bundle.parts[0].op.name] == place]
         if outputs or packs:
             nodes = list(upstream(members[place], within=pieces.constants).values())
-            function = _function(template.graph, nodes, inputs[place], outputs, packs)
+            function = _function(template.graph, nodes, inputs[place], outputs, packs, inlined)
             stages.append(Stage(place, function, inputs[place], outputs + [pack.name for pack in packs]))
     return Program(template, pieces, stages, bundles, halved)
 
@@ -120,7 +121,12 @@ def _inputs(operations: Sequence[tf.Operation], pieces: Cut) -> list[tf.Tensor]:
 
 
 def _function(
-    graph: tf.Graph, operations: list[tf.Operation], inputs: list[tf.Tensor], outputs: list[str], packs: list[Bundle]
+    graph: tf.Graph,
+    operations: list[tf.Operation],
+    inputs: list[tf.Tensor],
+    outputs: list[str],
+    packs: list[Bundle],
+    inlined: bool,
 ) -> Any:
     definition = tf.compat.v1.GraphDef(versions=graph.graph_def_versions)
     arguments = {tensor.name: f"lw-argument-{number}" for number, tensor in enumerate(inputs)}
@@ -152,5 +158,5 @@ def _function(
             flat = [tf.concat([tf.reshape(made[part.name], [-1]) for part in pack.parts], 0) for pack in packs]
         return [made[name] for name in outputs] + flat
 
-    traced = tf.function(stage, autograph=False, experimental_attributes={"_noinline": True})
+    traced = tf.function(stage, autograph=False, experimental_attributes={"_noinline": not inlined})
     return traced.get_concrete_function(*(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in inputs))

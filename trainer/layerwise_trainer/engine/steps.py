@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from layerwise_trainer.engine.feeding import feed_queue, step_specs
+from layerwise_trainer.engine.feeding import feed_queue, receipt_queue, step_specs
 from layerwise_trainer.engine.gradients import sum_over
 from layerwise_trainer.engine.layout import Layout
 from layerwise_trainer.engine.queues import Queue
@@ -59,7 +59,8 @@ class Steps:
     def training(self, queue: str, schedule: Schedule) -> Callable[[int, int, float, float, int], Trained]:
         """A function of the first step, the count of steps, the rate's factor, the loss scale and its age."""
         layout, recipe = self._layout, self._workload.recipe
-        program = compile_template(self.template, layout, self._workload.half_transfers)
+        # A lane that is done goes on to its update, and does not wait for the others.
+        program = compile_template(self.template, layout, self._workload.half_transfers, bool(self._workload.blocks))
         take = self._taker(queue, schedule.batch_size)
 
         def train(numbers: tf.Tensor) -> tf.Tensor:
@@ -119,32 +120,36 @@ class Steps:
         for worker in self._layout.workers:
             specs = step_specs(self._workload, self._layout.pieces(worker))
             with tf.device(worker.cpu):
-                takers.append((worker, _dequeue(specs), feed_queue(queue, worker.number, specs, batch_size).handle))
+                queues = feed_queue(queue, worker.number, specs, batch_size), receipt_queue(queue, worker.number)
+                takers.append((worker, _dequeue(specs, len(self._layout.workers)), [each.handle for each in queues]))
 
         def take() -> tuple[list[list[tf.Tensor]], tf.Tensor]:
             taken = []
-            for worker, dequeue, handle in takers:
+            for worker, dequeue, handles in takers:
                 with tf.device(worker.cpu):
-                    taken.append(dequeue(handle))
+                    taken.append(dequeue(*handles))
             return [element for element, _ in taken], tf.stack([wait for _, wait in taken])
 
         return take
 
 
-def _dequeue(specs: Sequence[tf.TensorSpec]) -> Any:
+def _dequeue(specs: Sequence[tf.TensorSpec], workers: int) -> Any:
     """A function of its own, or else the workers' timestamps would be put in one order across all of them."""
 
-    @tf.function(autograph=False, experimental_attributes={"_noinline": True})
-    def dequeue(handle: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
+    @tf.function(autograph=False, experimental_attributes={"_noinline": workers > 1})
+    def dequeue(handle: tf.Tensor, receipts: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
         asked = tf.timestamp()
         with tf.control_dependencies([asked]):
             element = Queue(handle, [spec.dtype for spec in specs]).take()
         for tensor, spec in zip(element, specs, strict=True):
             tensor.set_shape(spec.shape)
         with tf.control_dependencies(element):
-            return element, tf.timestamp() - asked
+            waited = tf.timestamp() - asked
+        with tf.control_dependencies([waited]):
+            Queue(receipts, [tf.bool]).put(True)
+        return element, waited
 
-    return dequeue.get_concrete_function(tf.TensorSpec((), tf.resource))
+    return dequeue.get_concrete_function(*[tf.TensorSpec((), tf.resource)] * 2)
 
 
 class Validation(NamedTuple):

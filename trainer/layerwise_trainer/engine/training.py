@@ -244,8 +244,8 @@ def _as_computed(workload: Workload, cluster: Cluster) -> Workload:
     """In lanes, if the model has them and one device, which is set up for them, does all the work."""
     if workload.in_lanes is None or sum(len(peer.devices) for peer in cluster.peers) > 1:
         return workload
-    (lanes,) = cluster.tell("lanes", cluster.workers)
-    return workload.in_lanes(workload, lanes) if lanes > 1 else workload
+    (cores,) = cluster.tell("lane_cores", cluster.workers)
+    return workload.in_lanes(workload, cores) if cores else workload
 
 
 def _identity(job: TrainingJob, workload: Workload) -> dict[str, Any]:

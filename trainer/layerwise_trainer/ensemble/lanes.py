@@ -23,24 +23,28 @@ from layerwise_trainer.workload import Blocks, Workload
 
 # The least part of the time that the cores must be at work, when the nets do not divide evenly among them.
 _EVEN_ENOUGH = 0.8
+# With several lanes, a core that is ahead takes more of them, and a lane's weights may stay in its cache.
+_MOST_LANES_PER_CORE = 4
+# A narrower first layer spends more on its operations than it gains.
+_LEAST_COLUMNS = 128
 
 
-def lane_count(spec: JobSpec, cores: int) -> int:
+def suits_lanes(spec: JobSpec, cores: int) -> bool:
     if spec.model is None or spec.model.name != VOTED_PERCEPTRON or spec.training.kernels != "Fast":
-        return 1
+        return False
     nets = EnsembleArgs.parse(spec.model.args, "spec.model.args").nets
-    return cores if nets >= max(cores, _EVEN_ENOUGH * cores * math.ceil(nets / cores)) else 1
+    return cores > 1 and nets >= _EVEN_ENOUGH * cores * math.ceil(nets / cores)
 
 
 def open_lanes(spec: JobSpec) -> int:
-    """For a job's only worker, before TensorFlow's first operation. Returns how many lanes its threads are set for."""
-    lanes = 1 if tf.config.list_physical_devices("GPU") else lane_count(spec, operation_threads())
-    if lanes > 1:
-        one_thread_per_operation()
-    return lanes
+    """For a job's only worker, before TensorFlow's first operation. Returns the cores that will run lanes, or 0."""
+    if not suits_lanes(spec, operation_threads()) or tf.config.list_physical_devices("GPU"):
+        return 0
+    one_thread_per_operation()
+    return operation_threads()
 
 
-class _Abreast(keras.Layer):  # type: ignore[misc]
+class _Abreast(keras.Layer):
     """One layer of every lane, under that layer's name, so that plans and timings see one."""
 
     def __init__(self, parts: Sequence[keras.Layer], whole: keras.Layer) -> None:
@@ -54,15 +58,16 @@ class _Abreast(keras.Layer):  # type: ignore[misc]
         return [part(values) for part, values in zip(self.parts, inputs, strict=True)]
 
 
-def in_lanes(workload: Workload, lanes: int) -> Workload:
+def in_lanes(workload: Workload, cores: int) -> Workload:
     """The same nets, as a model that gives a list of each lane's logits."""
     whole = workload.model
     count, shape = layout(whole)
-    shares = divide(count, [1] * lanes)
+    per_core = min(max(1, min(count, count * shape.widths[1] // _LEAST_COLUMNS) // cores), _MOST_LANES_PER_CORE)
+    shares = divide(count, [1] * min(count, per_core * cores))
     with deferred_weights():
         models = [keras.Model(*fused(len(share), shape, initialize=False)) for share in shares]
         inputs = keras.Input(whole.input.shape[1:])
-        values = [inputs] * lanes
+        values = [inputs] * len(shares)
         for layer in whole.layers[1:]:
             values = _Abreast([model.get_layer(layer.name) for model in models], layer)(values)
         laned = keras.Model(inputs, values, name=MODEL_NAME)
