@@ -44,6 +44,13 @@ def one_thread_per_operation() -> None:
     os.environ["TF_NUM_INTEROP_THREADS"] = str(operation_threads())
 
 
+def lane_cores() -> int:
+    """How many operations run at once, each on one core. Zero where the cores share each operation."""
+    import tensorflow as tf
+
+    return operation_threads() if tf.config.threading.get_intra_op_parallelism_threads() == 1 else 0
+
+
 @contextmanager
 def _without_collection() -> Iterator[None]:
     """The import makes a million objects that live for ever, and that each full garbage collection would visit."""

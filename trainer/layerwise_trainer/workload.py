@@ -141,3 +141,7 @@ class Workload:
     """Of a model with parts that learn apart: makes a form with branches for so many cores, and the same names."""
     blocks: Sequence[Blocks] = ()
     """In such a form, for each weight of the whole model."""
+
+    @property
+    def lanes(self) -> int:
+        return len(self.blocks[0].positions) if self.blocks else 1

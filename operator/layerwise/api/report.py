@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from layerwise.api.base import Document, Versioned
 from layerwise.api.errors import Cause
@@ -77,6 +77,8 @@ class Report(Versioned):
     local_cores: float | None = Field(default=None, gt=0)
     """Set when all tasks ran in one process, on this many cores. Their busy times then add up, and none waits for a
     network."""
+    lanes: PositiveInt = 1
+    """Into how many groups a voted perceptron's nets were divided among the worker's cores."""
     layers: list[LayerTiming] = Field(default=[], max_length=MAX_LAYERS)
     tasks: list[TaskTiming] = Field(default=[], max_length=2048)
     history: list[LossPoint] = Field(default=[], max_length=MAX_HISTORY)

@@ -26,7 +26,6 @@ class Inspected(NamedTuple):
     job: TrainingJob
     workload: "Workload"
     graph: LayerGraph
-    lane_cores: int
 
 
 def read_model_job(path: Path) -> TrainingJob:
@@ -46,10 +45,11 @@ def inspect_job(path: Path, trains_here: bool = False) -> Inspected:
     from layerwise_trainer.inspection.graph import inspect_workload
     from layerwise_trainer.loading import load_workload
 
-    lane_cores = open_lanes(job.spec) if trains_here and _needs_one_task(job.spec) else 0
+    if trains_here and _needs_one_task(job.spec):
+        open_lanes(job.spec)
     with redirect_stdout(sys.stderr):  # what the user's code prints must not spoil the JSON
         workload = load_workload(job, path.parent)
-        return Inspected(job, workload, inspect_workload(workload), lane_cores)
+        return Inspected(job, workload, inspect_workload(workload))
 
 
 def _needs_one_task(spec: JobSpec) -> bool:

@@ -33,7 +33,7 @@ def run_locally(
     if processes:
         check_isolation()
     nodes = read_nodes(nodes_path) if nodes_path else [local_node()]
-    job, workload, graph, lane_cores = inspect_job(manifest, trains_here=not (processes or nodes_path))
+    job, workload, graph = inspect_job(manifest, trains_here=not (processes or nodes_path))
     plan = make_plan(job, graph, nodes)
     output = output_folder(job, manifest, given)
     stop = threading.Event()
@@ -46,7 +46,7 @@ def run_locally(
             from layerwise_trainer.engine.cluster import LocalCluster
 
             progress = Progress(show, every_seconds=0.1)
-            lead(job, lambda: workload, plan, LocalCluster(plan, workload, lane_cores), output, progress, stop.is_set)
+            lead(job, lambda: workload, plan, LocalCluster(plan, workload), output, progress, stop.is_set)
             report = progress.report
     if output and processes:  # the tasks were given the plan without its GPUs
         write_json(output / "plan.json", plan)

@@ -97,8 +97,9 @@ def _serve(manifest: Path, topology: Topology, plan_path: Path | None, stop: thr
     from layerwise_trainer.engine.remote import TaskServer
     from layerwise_trainer.ensemble.lanes import open_lanes
 
-    is_alone = len(topology.cluster.get("worker", [])) == 1 and not topology.cluster.get("ps")
-    server = TaskServer(topology, manifest.parent, open_lanes(job.spec) if is_alone else 0)
+    if len(topology.cluster.get("worker", [])) == 1 and not topology.cluster.get("ps"):
+        open_lanes(job.spec)
+    server = TaskServer(topology, manifest.parent)
     serving = threading.Thread(target=server.serve, daemon=True)
     serving.start()
     while serving.is_alive() and not stop.is_set():

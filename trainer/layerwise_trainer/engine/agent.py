@@ -20,6 +20,7 @@ from layerwise_trainer.engine.feeding import (
 )
 from layerwise_trainer.engine.queues import Queue
 from layerwise_trainer.inspection.units import OWN_MARK
+from layerwise_trainer.runtime import lane_cores
 from layerwise_trainer.timing.trace import OperationTime, Recorder
 from layerwise_trainer.workload import Workload
 
@@ -30,8 +31,8 @@ Binder = Callable[[Callable[[], Queue], Callable[..., Any], Sequence[tf.TensorSp
 class Agent:
     """Each public method is a command. Its arguments and its result travel as JSON."""
 
-    def __init__(self, bind: Binder, load: Callable[[str], Workload], lane_cores: int) -> None:
-        self._bind, self._load, self._lane_cores = bind, load, lane_cores
+    def __init__(self, bind: Binder, load: Callable[[str], Workload]) -> None:
+        self._bind, self._load = bind, load
         self._workload: Workload | None = None
         self._loaded = threading.Event()
         self._feeders: list[tuple[threading.Thread, list[Callable[[], Any]]]] = []
@@ -53,8 +54,7 @@ class Agent:
         return self._loaded.wait(1)
 
     def lane_cores(self) -> int:
-        """How many cores this task has set to run a model's branches side by side. Zero if they share operations."""
-        return self._lane_cores
+        return lane_cores()
 
     def feed(self, *order: Any) -> None:
         assert self._workload is not None

@@ -58,14 +58,14 @@ class LocalCluster(Cluster):
 
     is_one_process = True
 
-    def __init__(self, plan: Plan, workload: Workload, lane_cores: int = 0) -> None:
+    def __init__(self, plan: Plan, workload: Workload) -> None:
         tasks = [task for role in ("chief", "worker", "ps") for task in plan.tasks_of(role)]
         cpus = cycle(device.name for device in tf.config.list_logical_devices("CPU"))
         self.members = []
         for task in tasks:
             devices = tuple(islice(cpus, task.gpu.count if task.gpu else 1))
             self.members.append(Member(task.role, task.index, devices[0], devices))
-        self._agents = {member: Agent(_binder(member.cpu), lambda job: workload, lane_cores) for member in self.peers}
+        self._agents = {member: Agent(_binder(member.cpu), lambda job: workload) for member in self.peers}
 
     def ask(self, command: str, arguments: Mapping[Member, Sequence[Any]]) -> list[Any]:
         return [getattr(self._agents[member], command)(*given) for member, given in arguments.items()]

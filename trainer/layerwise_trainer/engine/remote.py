@@ -20,6 +20,7 @@ from layerwise_trainer.engine.layout import Member
 from layerwise_trainer.engine.queues import Queue
 from layerwise_trainer.liveness import answers
 from layerwise_trainer.loading import load_workload
+from layerwise_trainer.runtime import lane_cores
 
 FINISH = "finish"
 _TEXT = tf.TensorSpec((), tf.string)
@@ -41,10 +42,9 @@ def _device(role: str, index: int, kind: str, ordinal: int = 0) -> str:
 class TaskServer:
     """A worker or a parameter server."""
 
-    def __init__(self, topology: Topology, folder: Path, lane_cores: int) -> None:
+    def __init__(self, topology: Topology, folder: Path) -> None:
         role, index = topology.task.type, topology.task.index
-        threads = tf.config.threading.get_intra_op_parallelism_threads()
-        config = tf.compat.v1.ConfigProto(intra_op_parallelism_threads=threads)
+        config = tf.compat.v1.ConfigProto(intra_op_parallelism_threads=1 if lane_cores() else 0)
         try:
             self._server = tf.distribute.Server(tf.train.ClusterSpec(topology.cluster), role, index, "grpc", config)
         except tf.errors.OpError:
@@ -56,9 +56,7 @@ class TaskServer:
         self._cpu = _device(role, index, "CPU")
         # Without the filter, a session would wait for every other task.
         self._config = tf.compat.v1.ConfigProto(device_filters=[f"/job:{role}/task:{index}"])
-        self.agent = Agent(
-            self._bind, lambda job: load_workload(TrainingJob.parse(job, "the chief's job"), folder), lane_cores
-        )
+        self.agent = Agent(self._bind, lambda job: load_workload(TrainingJob.parse(job, "the chief's job"), folder))
 
     def _bind(self, opener: Callable[[], Queue], method: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Any:
         with tf.Graph().as_default(), tf.device(self._cpu):

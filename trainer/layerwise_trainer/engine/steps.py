@@ -60,7 +60,7 @@ class Steps:
         """A function of the first step, the count of steps, the rate's factor, the loss scale and its age."""
         layout, recipe = self._layout, self._workload.recipe
         # A lane that is done goes on to its update, and does not wait for the others.
-        program = compile_template(self.template, layout, self._workload.half_transfers, bool(self._workload.blocks))
+        program = compile_template(self.template, layout, self._workload.half_transfers, self._workload.lanes > 1)
         take = self._taker(queue, schedule.batch_size)
 
         def train(numbers: tf.Tensor) -> tf.Tensor:

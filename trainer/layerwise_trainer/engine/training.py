@@ -71,6 +71,7 @@ class Training:
         if checkpoint:
             self.state.restore_optimizers(checkpoint.array)
             progress.report = (checkpoint.header.report or progress.report).model_copy(update={"phase": "Starting"})
+        progress.report.lanes = computed.lanes
         self._steps = Steps(computed, units, self.layout, self.state)
         self._sampler = Sampler(
             cluster, self.layout, units, [layer.name for layer in plan.layers], self._steps.template.graph

@@ -36,12 +36,18 @@ def suits_lanes(spec: JobSpec, cores: int) -> bool:
     return cores > 1 and nets >= _EVEN_ENOUGH * cores * math.ceil(nets / cores)
 
 
-def open_lanes(spec: JobSpec) -> int:
-    """For a job's only worker, before TensorFlow's first operation. Returns the cores that will run lanes, or 0."""
-    if not suits_lanes(spec, operation_threads()) or tf.config.list_physical_devices("GPU"):
-        return 0
-    one_thread_per_operation()
-    return operation_threads()
+def open_lanes(spec: JobSpec) -> None:
+    """For a job's only worker, before TensorFlow's first operation."""
+    if suits_lanes(spec, operation_threads()) and not tf.config.list_physical_devices("GPU"):
+        one_thread_per_operation()
+
+
+class _Batched(keras.layers.EinsumDense):
+    """Einsum transposes its operands anew for each gradient, and a profile shows it at two or three times its cost."""
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        by_net = keras.ops.matmul(tf.transpose(inputs, [1, 0, 2]), self.kernel)
+        return self.activation(tf.transpose(by_net, [1, 0, 2]) + self.bias)
 
 
 class _Abreast(keras.Layer):
@@ -65,7 +71,7 @@ def in_lanes(workload: Workload, cores: int) -> Workload:
     per_core = min(max(1, min(count, count * shape.widths[1] // _LEAST_COLUMNS) // cores), _MOST_LANES_PER_CORE)
     shares = divide(count, [1] * min(count, per_core * cores))
     with deferred_weights():
-        models = [keras.Model(*fused(len(share), shape, initialize=False)) for share in shares]
+        models = [keras.Model(*fused(len(share), shape, initialize=False, deeper=_Batched)) for share in shares]
         inputs = keras.Input(whole.input.shape[1:])
         values = [inputs] * len(shares)
         for layer in whole.layers[1:]:

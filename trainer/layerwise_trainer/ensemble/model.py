@@ -73,7 +73,7 @@ def combine(logits: Any, reduce: Reduction, net_weights: Sequence[float] | None)
     return ops.log(ops.maximum(shares, _SMALLEST_SHARE))
 
 
-def fused(count: int, shape: Shape, initialize: bool = True) -> tuple[Any, Any]:
+def fused(count: int, shape: Shape, initialize: bool = True, deeper: type = layers.EinsumDense) -> tuple[Any, Any]:
     """The input, (rows, features), and each net's logits, (rows, nets, classes)."""
     inputs = values = keras.Input(shape.widths[:1], name="rows")
     depth = len(shape.widths) - 1
@@ -88,7 +88,7 @@ def fused(count: int, shape: Shape, initialize: bool = True) -> tuple[Any, Any]:
             values = layers.Dense(count * units, **settings)(values)
             values = layers.Reshape((count, units), dtype=values.dtype, name=_SLICES)(values)
         else:
-            values = layers.EinsumDense("bki,kio->bko", (count, units), bias_axes="ko", **settings)(values)
+            values = deeper("bki,kio->bko", (count, units), bias_axes="ko", **settings)(values)
     return inputs, values
 
 
