@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 from layerwise.api.errors import InputError
+from layerwise.api.graph import LayerGraph
+from layerwise.planner.footprint import fixed_bytes
 from layerwise_trainer.ensemble import workload
 from layerwise_trainer.ensemble.model import build, nets_of, predictor
 from layerwise_trainer.ensemble.sharing import fetch
@@ -148,6 +150,20 @@ def test_stages_survive_a_restart_and_a_resume_needs_neither_its_sources_nor_mem
     np.testing.assert_allclose(saved(x), mean, atol=1e-5)
     assert (report.resumed_from_step, report.steps) == (3, 4)
     assert "does not answer" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("stages", "length", "copies"),
+    [(0, {"epochs": 3}, 1), (2, {"epochs": 5}, 3), (256, {"epochs": 2}, 2), (256, {"steps": 4, "batchSize": 20}, 2)],
+)
+def test_the_chief_gets_room_for_the_whole_model_that_it_saves(tmp_path, stages, length, copies):
+    voted = job(tmp_path, ARGS | {"stages": stages}, training=SGD | length)
+    train(voted, tmp_path / "out", shares=(voted.spec.training.batch_size,))
+
+    graph = LayerGraph.read(tmp_path / "out/graph.json")
+    saved_bytes = sum(weight.nbytes for weight in saved_weights(tmp_path / "out"))
+    assert graph.export_bytes == saved_bytes == copies * sum(layer.weight_bytes for layer in graph.layers)
+    assert fixed_bytes(graph.model_copy(update={"export_bytes": 10**10}))["chief"] > 2 * 10**10
 
 
 def test_predict_and_init_from_read_the_nets_in_memcached(tmp_path, memcached, monkeypatch):

@@ -134,6 +134,7 @@ class Workload:
     average_views: Callable[[Any], Any] | None = None
     """Turns outputs of shape (rows * views, ...) into (rows, ...), as graph operations."""
     data_memory_bytes: int = 0
+    export_bytes: int = 0
     fast_kernels: bool = True
     half_transfers: bool = False
     observers: Sequence[Callable[[EpochEnd], None]] = field(default=())

@@ -68,3 +68,5 @@ class LayerGraph(Versioned):
     """What `training.batchSize: auto` came to."""
     data_memory_bytes: NonNegativeInt = 0
     """Host memory that reading the data takes in each task that opens it, besides the batches in flight."""
+    export_bytes: NonNegativeInt = 0
+    """The size of a saved model that the chief puts together whole. Zero where it takes one weight at a time."""

@@ -10,6 +10,7 @@ from keras import layers, ops
 
 from layerwise.api.ensemble import EnsembleArgs, Reduction
 from layerwise_trainer.ensemble.nets import Nets, Shape
+from layerwise_trainer.models.deferred import deferred_weights
 
 MODEL_NAME = "voted_perceptron"
 
@@ -37,11 +38,24 @@ def per_net(model: keras.Model) -> keras.Model:
 
 def predictor(nets: Nets, reduce: Reduction, net_weights: Sequence[float] | None) -> keras.Model:
     """Maps (rows, features) to each class's mean probability, or to its share of the votes."""
-    inputs, logits = fused(nets.count, nets.shape, initialize=False)
-    shares = layers.Softmax(dtype="float32", name=reduce)(combine(logits, reduce, net_weights))
-    model = keras.Model(inputs, shares, name=MODEL_NAME)
+    model = _unset_predictor(nets, reduce, net_weights)
     model.set_weights(nets.arrays)
     return model
+
+
+def predictor_to_save(nets: Nets, reduce: Reduction, net_weights: Sequence[float] | None) -> keras.Model:
+    """It cannot compute: the nets' arrays stand in for its variables, which would take their room twice more."""
+    with deferred_weights():
+        model = _unset_predictor(nets, reduce, net_weights)
+    for weight, array in zip(model.weights, nets.arrays, strict=True):
+        weight._value = array
+    return model
+
+
+def _unset_predictor(nets: Nets, reduce: Reduction, net_weights: Sequence[float] | None) -> keras.Model:
+    inputs, logits = fused(nets.count, nets.shape, initialize=False)
+    shares = layers.Softmax(dtype="float32", name=reduce)(combine(logits, reduce, net_weights))
+    return keras.Model(inputs, shares, name=MODEL_NAME)
 
 
 def layout(model: keras.Model) -> tuple[int, Shape]:

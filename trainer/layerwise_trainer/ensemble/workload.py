@@ -1,5 +1,6 @@
 """From the workload of a one-answer model to that of its nets, each of which learns from its own error."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -14,10 +15,11 @@ from layerwise.api.errors import InputError
 from layerwise.api.job import JobSpec, TrainingJob
 from layerwise.api.lifecycle import main_container
 from layerwise_trainer.data.preprocessing import Preprocessing
+from layerwise_trainer.engine.schedule import Schedule
 from layerwise_trainer.ensemble.lanes import in_lanes
 from layerwise_trainer.ensemble.memory import allowance_bytes, training_rows
 from layerwise_trainer.ensemble.metrics import NET_ACCURACY, EnsembleMetrics
-from layerwise_trainer.ensemble.model import layout, nets_of, per_net, predictor
+from layerwise_trainer.ensemble.model import layout, nets_of, per_net, predictor_to_save
 from layerwise_trainer.ensemble.nets import Nets
 from layerwise_trainer.ensemble.origins import InheritedWeights
 from layerwise_trainer.ensemble.sharing import Publisher
@@ -44,6 +46,9 @@ def adapt(workload: Workload, job: TrainingJob, folder: Path, exporter: "Exporte
     model = per_net(workload.model)
     publisher = Publisher(spec.memcached, job.metadata, args, exporter.describe) if spec.memcached else None
     auto = job.spec.training.batch_size == "auto"
+    batch_size = _auto_batch_size(model, job.spec, workload.train.examples) if auto else workload.batch_size
+    steps, schedule = job.spec.training.steps, Schedule(workload.train.examples, batch_size)
+    epochs = math.ceil(steps / schedule.steps_per_epoch) if steps else job.spec.training.epochs or 1
 
     def share(end: EpochEnd) -> None:
         nets = Nets(*layout(model), [end.read(weight) for weight in model.weights])
@@ -55,7 +60,7 @@ def adapt(workload: Workload, job: TrainingJob, folder: Path, exporter: "Exporte
     def export_combined(output: Path) -> None:
         nets = with_stages(nets_of(model), output, args.stages)
         weights = args.net_weights and args.net_weights * (nets.count // args.nets)
-        replace(exporter, model=predictor(nets, args.reduce, weights))(output)
+        replace(exporter, model=predictor_to_save(nets, args.reduce, weights))(output)
         if publisher:
             publisher.finish()
 
@@ -68,8 +73,9 @@ def adapt(workload: Workload, job: TrainingJob, folder: Path, exporter: "Exporte
             loss=partial(_own_errors, recipe.loss, args.nets),
             metrics=lambda: EnsembleMetrics(recipe.metrics(), args),
         ),
-        batch_size=_auto_batch_size(model, job.spec, workload.train.examples) if auto else workload.batch_size,
+        batch_size=batch_size,
         export=export_combined,
+        export_bytes=min(args.stages + 1, epochs) * model.count_params() * tf.float32.size,
         in_lanes=in_lanes,
         observers=[*workload.observers, share] if publisher or args.stages else workload.observers,
     )

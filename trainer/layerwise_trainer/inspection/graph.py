@@ -62,6 +62,7 @@ def inspect_workload(workload: Workload) -> LayerGraph:
         half_transfers=workload.half_transfers,
         batch_size=workload.batch_size,
         data_memory_bytes=workload.data_memory_bytes,
+        export_bytes=workload.export_bytes,
     )
 
 
