@@ -483,7 +483,7 @@ spec:
                     type: string
                     description: The Keras dtype policy. Defaults to the model's own.
                   kernels:
-                    description: '`Fast` computes some convolutions and normalisations in quicker ways, which round differently.'
+                    description: '`Fast` has quicker ways for some convolutions, normalisations and ensembles, which round differently.'
                     enum:
                     - Fast
                     - Stock

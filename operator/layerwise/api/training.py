@@ -111,7 +111,7 @@ class TrainingSpec(Spec):
     precision: Literal["float32", "mixed_float16", "mixed_bfloat16"] | None = None
     """The Keras dtype policy. Defaults to the model's own."""
     kernels: Literal["Fast", "Stock"] = "Fast"
-    """`Fast` computes some convolutions and normalisations in quicker ways, which round differently."""
+    """`Fast` has quicker ways for some convolutions, normalisations and ensembles, which round differently."""
     transfer_precision: Literal["float32", "bfloat16"] = "float32"
     """`bfloat16` halves what travels between tasks, by rounding it. Results then depend on the placement."""
     checkpoint_every_seconds: float = Field(default=600, ge=0)
