@@ -133,3 +133,6 @@ class TrainingSpec(Spec):
         if self.loss_args and self.loss is None:
             raise ValueError("lossArgs needs loss")
         return self
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        return self.steps or (self.epochs or 1) * steps_per_epoch

@@ -21,6 +21,7 @@ def fixed_bytes(graph: LayerGraph) -> dict[Role, float]:
     traced = PROCESS_BYTES + min(1000, len(graph.layers)) * _TRACED_BYTES_PER_LAYER
     scratch = min(_MOST_SCRATCH_BYTES, 64 * sum(layer.output_bytes for layer in graph.layers))
     # Weights pass through the chief one at a time, as an array and a copy of it, in messages of a limited size.
+    # A model that it puts together whole counts as one weight.
     largest = max(graph.export_bytes, *(layer.weight_bytes for layer in graph.layers))
     return {
         "chief": traced + graph.data_memory_bytes + 2 * largest + 5 * min(largest, _MOST_MESSAGE_BYTES),

@@ -47,8 +47,8 @@ def adapt(workload: Workload, job: TrainingJob, folder: Path, exporter: "Exporte
     publisher = Publisher(spec.memcached, job.metadata, args, exporter.describe) if spec.memcached else None
     auto = job.spec.training.batch_size == "auto"
     batch_size = _auto_batch_size(model, job.spec, workload.train.examples) if auto else workload.batch_size
-    steps, schedule = job.spec.training.steps, Schedule(workload.train.examples, batch_size)
-    epochs = math.ceil(steps / schedule.steps_per_epoch) if steps else job.spec.training.epochs or 1
+    steps_per_epoch = Schedule(workload.train.examples, batch_size).steps_per_epoch
+    epochs = math.ceil(job.spec.training.total_steps(steps_per_epoch) / steps_per_epoch)
 
     def share(end: EpochEnd) -> None:
         nets = Nets(*layout(model), [end.read(weight) for weight in model.weights])

@@ -103,7 +103,7 @@ def _learning_rate(
 
     def rate_at(step: tf.Tensor, steps_per_epoch: int) -> tf.Tensor:
         done = tf.cast(step, tf.float32)
-        total = training.steps or (training.epochs or 1) * steps_per_epoch
+        total = training.total_steps(steps_per_epoch)
         progress = tf.clip_by_value((done - spec.warmup_steps) / max(1, total - spec.warmup_steps), 0, 1)
         match spec.name:
             case _ if schedule is not None:
